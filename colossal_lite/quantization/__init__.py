@@ -1,0 +1,1 @@
+"""Quantized weights and FP8 communication."""

@@ -1,0 +1,56 @@
+"""Treats plain tensors and FSDP's DTensors alike. A DTensor here is always split by rows, as `torch.chunk` does."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, detached. Writing to it writes to `tensor`."""
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor.detach()
+
+
+def shard_group(tensor: Tensor) -> dist.ProcessGroup | None:
+    """The ranks that together hold one copy of `tensor`, or None if this rank holds all of it."""
+    if isinstance(tensor, DTensor) and tensor.placements[-1].is_shard():
+        return tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1)
+    return None
+
+
+def chunk_rows(rows: int, rank: int, ranks: int) -> slice:
+    rows_per_rank = -(-rows // ranks)
+    return slice(min(rank * rows_per_rank, rows), min((rank + 1) * rows_per_rank, rows))
+
+
+def local_rows(tensor: Tensor) -> slice:
+    """Which rows of the whole `local(tensor)` is. It may be none."""
+    group = shard_group(tensor)
+    return slice(0, len(tensor)) if group is None else chunk_rows(len(tensor), group.rank(), group.size())
+
+
+def laid_out_like(like: Tensor, part: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """Joins each rank's `part` into a tensor of `shape` (default: `like`'s), sharded as `like` is. Sends nothing."""
+    if not isinstance(like, DTensor):
+        return part
+    whole = torch.empty(like.shape if shape is None else shape, device="meta")
+    # from_local() would move an offloaded part to the mesh's device, but leaves a meta tensor where it is.
+    joined = DTensor.from_local(
+        torch.empty_like(part, device="meta"),
+        like.device_mesh,
+        like.placements,
+        shape=whole.shape,
+        stride=whole.stride(),
+    )
+    return DTensor(part, joined._spec, requires_grad=False)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of `tensor`, detached. Every rank of its shard group must call this."""
+    if isinstance(tensor, DTensor):
+        # An offloaded shard has to be on the mesh's device to travel.
+        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return tensor.detach()

@@ -1,0 +1,82 @@
+"""Runs a function on real processes that form a gloo (or NCCL) group."""
+
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+
+# Ranks fork from a server that has paid for the imports once.
+_FORKING = multiprocessing.get_context("forkserver")
+_FORKING.set_forkserver_preload(["tests.preload"])
+
+
+def _rank_main(pipe, function, args, kwargs, rank, world_size, port):
+    import torch
+
+    import colossal_lite
+
+    try:
+        torch.set_num_threads(1)
+        colossal_lite.launch(rank, world_size, "localhost", port, verbose=False, timeout=60)
+        pipe.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    # Leaving early would take the store and the connections from ranks that still need them.
+    pipe.poll(600)
+    os._exit(0)
+
+
+def start_ranks(world_size, function, *args, gpu=False, **kwargs):
+    """Returns a (process, pipe) pair for each rank. The caller ends them with `stop_ranks`."""
+    from colossal_lite.testing import free_port
+
+    context = multiprocessing.get_context("spawn") if gpu else _FORKING
+    port, ranks = free_port(), []
+    for rank in range(world_size):
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_rank_main, args=(theirs, function, args, kwargs, rank, world_size, port))
+        process.start()
+        theirs.close()
+        ranks.append((process, ours))
+    return ranks
+
+
+def stop_ranks(ranks):
+    for process, _ in ranks:
+        process.kill()
+    for process, pipe in ranks:
+        process.join()
+        pipe.close()
+
+
+def run_ranks(world_size, function, *args, timeout=180, gpu=False, **kwargs):
+    """Calls the module-level `function` on each rank and returns the results by rank. A hang is a failure."""
+    ranks = start_ranks(world_size, function, *args, gpu=gpu, **kwargs)
+    waiting = {pipe: rank for rank, (_, pipe) in enumerate(ranks)}
+    results, deadline = {}, time.monotonic() + timeout
+    try:
+        while waiting:
+            ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
+            if not ready:
+                pytest.fail(f"ranks {sorted(waiting.values())} hung for {timeout} s", pytrace=False)
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    succeeded, results[rank] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    succeeded, results[rank] = False, "the process died"
+                if not succeeded:
+                    pytest.fail(f"rank {rank} of {world_size}:\n{results[rank]}", pytrace=False)
+    finally:
+        stop_ranks(ranks)
+    return [results[rank] for rank in range(world_size)]
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm() / expected.norm().clamp_min(1e-300)).item()
