@@ -1,0 +1,150 @@
+"""One parameter's Adam moments, in bitsandbytes' format, on the rows that this rank holds.
+
+`state1` and `state2` have the parameter's shape and layout. They are fp32 values, or uint8 indices into `qmap1` and
+`qmap2` that `absmax1` and `absmax2` scale by blocks. Blocks start at each shard's first element, so that a step needs
+no communication: `absmax` has one row a shard, or is 1-D where the parameter is whole.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from colossal_lite.shards import laid_out_like, local, local_rows, shard_group
+
+BLOCK_SIZE = 256  # Fixed in bitsandbytes' kernels.
+# The CPU kernels make several fp32 copies of what they are given. Pieces of this size keep those in the cache.
+_CPU_PIECE_PER_THREAD = 2**17
+
+State = dict[str, Any]
+
+
+@functools.cache
+def kernels() -> Any:
+    """bitsandbytes' functions. Importing them takes seconds, which users of other optimizers need not pay."""
+    import bitsandbytes.functional
+
+    return bitsandbytes.functional
+
+
+@functools.cache
+def dynamic_map(signed: bool, device: torch.device) -> Tensor:
+    """The 256 values that a code can stand for. All parameters share it, so never write to it."""
+    return kernels().create_dynamic_map(signed=signed).to(device)
+
+
+def block_count(elements: int) -> int:
+    return -(-elements // BLOCK_SIZE)
+
+
+def shard_count(parameter: Tensor) -> int:
+    group = shard_group(parameter)
+    return 1 if group is None else group.size()
+
+
+def row_length(parameter: Tensor) -> int:
+    return parameter.shape[1:].numel()
+
+
+def full_shard_length(parameter: Tensor, shards: int) -> int:
+    """The elements in each shard but the last ones, which may be shorter or empty."""
+    return parameter.numel() if shards == 1 else -(-len(parameter) // shards) * row_length(parameter)
+
+
+def first_element(parameter: Tensor) -> int:
+    """Where this rank's part begins in the flattened parameter."""
+    return 0 if shard_count(parameter) == 1 else local_rows(parameter).start * row_length(parameter)
+
+
+def reduced_over_shards(value: Tensor, like: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """Reduces `value`, which it may overwrite, over the ranks that together hold one copy of `like`."""
+    if not isinstance(like, DTensor) or shard_count(like) == 1:
+        return value
+    # An offloaded value has to be on the mesh's device to travel.
+    travelling = value.to(like.device_mesh.device_type)
+    dist.all_reduce(travelling, op, shard_group(like))
+    return travelling.to(value.device)
+
+
+def is_large(parameter: Tensor, config: Mapping[str, Any]) -> bool:
+    # The whole parameter's size, so that the number of ranks cannot change the kind of state.
+    return parameter.numel() >= max(config["min_8bit_size"], 1)
+
+
+def new_state(parameter: Tensor, config: Mapping[str, Any]) -> State:
+    _check_supported(parameter)
+    if config["optim_bits"] not in (8, 32):
+        raise ValueError(f"optim_bits must be 8 or 32, not {config['optim_bits']!r}.")
+    quantized = config["optim_bits"] == 8 and is_large(parameter, config)
+    part, shards = local(parameter), shard_count(parameter)
+    state: State = {"step": 0}
+    for moment in (1, 2):
+        zeros = torch.zeros(part.shape, dtype=torch.uint8 if quantized else torch.float32, device=part.device)
+        state[f"state{moment}"] = laid_out_like(parameter, zeros)
+        if quantized:
+            blocks = block_count(full_shard_length(parameter, shards))
+            absmax = torch.zeros(blocks, dtype=torch.float32, device=part.device)
+            if shards > 1:
+                absmax = laid_out_like(parameter, absmax[None], (shards, blocks))
+            state[f"absmax{moment}"] = absmax
+            state[f"qmap{moment}"] = dynamic_map(moment == 1, part.device)
+    return state
+
+
+def take_step(parameter: Tensor, gradient: Tensor, state: State, config: Mapping[str, Any]) -> None:
+    """One Adam step with decoupled weight decay. `gradient` is this rank's part."""
+    state["step"] += 1
+    part = local(parameter)
+    if part.numel() == 0:
+        return
+    # The kernels read raw memory, all of it in the gradient's dtype.
+    weights = part.contiguous()
+    tensors = {"p": weights, "g": gradient.to(part.dtype).contiguous()}
+    tensors |= {key: local(state[key]) for key in ("state1", "state2")}
+    options = {
+        "beta1": float(config["betas"][0]),
+        "beta2": float(config["betas"][1]),
+        "beta3": 0.0,
+        "alpha": 0.0,
+        "eps": config["eps"],
+        "step": state["step"],
+        "lr": float(config["lr"]),
+        "weight_decay": config["weight_decay"],
+        "skip_zeros": config.get("skip_zeros", False),
+    }
+    kernel, scales = kernels().optimizer_update_32bit, {}
+    if "absmax1" in state:
+        kernel = kernels().optimizer_update_8bit_blockwise
+        options |= {key: state[key] for key in ("qmap1", "qmap2")}
+        scales = {key: local(state[key]).view(-1) for key in ("absmax1", "absmax2")}
+
+    length = part.numel()
+    piece = _CPU_PIECE_PER_THREAD * torch.get_num_threads() if part.is_cpu else length
+    if length <= piece and not isinstance(parameter, DTensor):
+        kernel("adam", **tensors, **scales, **options)
+    else:
+        for start in range(0, length, piece):
+            stop = min(start + piece, length)
+            pieces = {key: tensor.view(-1)[start:stop] for key, tensor in tensors.items()}
+            pieces |= {key: scale[start // BLOCK_SIZE : block_count(stop)] for key, scale in scales.items()}
+            kernel("adam", **pieces, **options)
+    if weights is not part:
+        part.copy_(weights)
+
+
+def _check_supported(parameter: Tensor) -> None:
+    if parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(
+            f"This optimizer takes fp32, bf16 and fp16 parameters, not {parameter.dtype}. Use torch.optim.AdamW."
+        )
+    if isinstance(parameter, DTensor):
+        *outer, inner = parameter.placements
+        if not all(placement.is_replicate() for placement in outer) or not (inner.is_shard(0) or inner.is_replicate()):
+            raise ValueError(
+                f"This optimizer takes parameters that are split by rows, not {parameter.placements}. "
+                "Use fully_shard's default placement, or torch.optim.AdamW."
+            )
