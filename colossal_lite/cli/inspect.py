@@ -1,0 +1,50 @@
+"""`colossal-lite inspect`: see data as `finetune` will read it."""
+
+import io
+import json
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from ..finetune.data.records import Records
+from ..finetune.data.report import describe_records, describe_samples
+from ..finetune.errors import UserError, printable
+
+_UNESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # JSON allows these raw; terminals obey them.
+
+
+def inspect(
+    data: Annotated[str, typer.Argument(metavar="FILE", help="A data file, a folder or a Hub data set.")],
+    model: Annotated[str | None, typer.Option(help="Count tokens with this model's tokenizer.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=2, help="With --model: show what this many tokens a sample would cut or drop.")
+    ] = None,
+    prompt_field: Annotated[str | None, typer.Option(help="The field that holds the prompt.")] = None,
+    response_field: Annotated[str | None, typer.Option(help="The field that holds the answer.")] = None,
+    split: Annotated[str | None, typer.Option(help="The split of a folder or data set; train by default.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each normalized record on a line instead.")] = False,
+) -> None:
+    """Show a data file's format, counts and token lengths, and a sample with its trained part marked."""
+    if as_json and model is not None:
+        raise UserError("--json prints records before they are tokenized. Leave out --model or --json.")
+    if max_length is not None and model is None:
+        raise UserError("--max-length counts tokens, so it needs --model.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8" if as_json else None, errors="backslashreplace")
+
+    records = Records(data, prompt_field, response_field, split)
+    if as_json:
+        for _, record in records:
+            print(_UNESCAPED.sub(lambda match: f"\\u{ord(match.group()):04x}", json.dumps(record, ensure_ascii=False)))
+        for note in records.notes.sentences():
+            print(f"note: {printable(note)}", file=sys.stderr)
+    elif model is None:
+        print(printable(describe_records(records)))
+    else:
+        from ..finetune.data.samples import load_tokenizer, tokenize
+
+        tokenizer = load_tokenizer(model)
+        samples = tokenize(records, tokenizer, max_length or sys.maxsize)
+        print(printable(describe_samples(records, samples, tokenizer)))

@@ -1,0 +1,37 @@
+"""The account of everything that was dropped, cut short or guessed."""
+
+from collections import Counter
+
+_PLACES_SHOWN = 3
+
+
+class Notes:
+    def __init__(self) -> None:
+        self.dropped = 0
+        self._counts: Counter[str] = Counter()
+        self._places: dict[str, list[str]] = {}
+
+    def say(self, sentence: str) -> None:
+        """Record a fact about the whole source, once."""
+        self._places.setdefault(sentence, [])
+
+    def count(self, what: str, place: str, unit: str = "record") -> None:
+        """Record one more case of `what`, in which `{}` stands for the number of cases and their unit."""
+        key = what.replace("{}", "{} " + unit + "{s}")
+        self._counts[key] += 1
+        places = self._places.setdefault(key, [])
+        if len(places) < _PLACES_SHOWN:
+            places.append(place)
+
+    def drop(self, reason: str, place: str) -> None:
+        self.dropped += 1
+        self.count("Dropped {} " + reason, place)
+
+    def sentences(self) -> list[str]:
+        sentences = []
+        for key, places in self._places.items():
+            if count := self._counts[key]:
+                more = "; ..." if count > len(places) else ""
+                key = key.format(f"{count:,}", s="s" * (count != 1)) + f" ({'; '.join(places)}{more})."
+            sentences.append(key)
+        return sentences

@@ -1,0 +1,86 @@
+"""What `colossal-lite inspect` shows, as plain text: nothing in a user's data is ever read as markup."""
+
+import itertools
+import json
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from .records import Record, Records, is_answer
+
+if TYPE_CHECKING:
+    from .samples import Samples
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_PART_CHARS = 600
+_PARTS = 24
+
+Parts = list[tuple[str, bool]]  # Text, and whether it is trained on.
+
+
+def describe_records(records: Records) -> str:
+    first: Record = {}
+    for _, record in records:
+        first = first or record
+    facts = [*_source_facts(records), ("Tokens", "give --model to count them")]
+    return _page(facts, records.notes.sentences(), "First record", _record_parts(first))
+
+
+def describe_samples(records: Records, samples: "Samples", tokenizer: Any) -> str:
+    counts, lengths = samples.counts, samples.lengths.copy()
+    lengths.sort()
+    marks = {"shortest": 0, "median": 0.5, "95%": 0.95, "longest": 1}
+    spread = ", ".join(f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items())
+    facts = [
+        *_source_facts(records),
+        ("Samples", f"{counts['samples']:,} ({counts['truncated']:,} cut short)"),
+        ("Tokens", f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on"),
+        ("Lengths", spread),
+        ("Template", "the tokenizer's" if tokenizer.chat_template else "none: prompt, newline, answer, end token"),
+    ]
+    ids, labels = samples[0]
+    runs = itertools.groupby(zip(ids.tolist(), (labels >= 0).tolist(), strict=True), key=lambda pair: pair[1])
+    parts = [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs]
+    return _page(facts, samples.notes, "First sample", parts)
+
+
+def _source_facts(records: Records) -> list[tuple[str, str]]:
+    layouts = [
+        " + ".join(layout.used) + f" ({count:,})" * (len(records.layouts) > 1)
+        for layout, count in records.layouts.most_common()
+    ]
+    dropped = records.notes.dropped
+    return [
+        ("Source", records.name),
+        ("Format", records.source.format),
+        ("Fields", "; ".join(layouts)),
+        ("Records", f"{records.read:,} read, {records.read - dropped:,} usable, {dropped:,} dropped"),
+    ]
+
+
+def _record_parts(record: Record) -> Parts:
+    if "text" in record:
+        return [(record["text"], True)]
+    parts: Parts = []
+    for message in record["messages"]:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        parts.append(("\n" * bool(parts) + f"{message['role']}: ", False))
+        parts.append(("\n".join(filter(None, [message["content"], *calls])), is_answer(message)))
+    return parts
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _PART_CHARS:
+        return text
+    half = _PART_CHARS // 2
+    return f"{text[:half]} [... {len(text) - _PART_CHARS:,} characters not shown ...] {text[-half:]}"
+
+
+def _page(facts: list[tuple[str, str]], notes: list[str], title: str, parts: Parts) -> str:
+    lines = [f"{name:<10}{value}" for name, value in facts] + [f"{'Note':<10}{note}" for note in notes]
+    sample = "".join(
+        _OPEN + _shortened(text) + _CLOSE if trained else _shortened(text) for text, trained in parts[:_PARTS]
+    )
+    sample += "\n[... later turns not shown ...]" * (len(parts) > _PARTS)
+    return "\n".join(
+        [*lines, "", f"{title}, with the trained part in {_OPEN} {_CLOSE}:", textwrap.indent(sample, "  ")]
+    )
