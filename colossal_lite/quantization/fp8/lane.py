@@ -1,0 +1,171 @@
+"""Runs a group's FP8 collectives one after another, beside the caller's own work, and moves their messages.
+
+A collective has several rounds. If callbacks started the later ones, they would interleave differently on each rank.
+On a GPU all rounds are queued at once on a side stream. On CPU a thread runs them, with tagged point-to-point
+messages, which cannot be confused with collectives that the caller starts on the same group in the meantime.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .codec import Scratch
+
+_TAG = 0xF8F8F8
+PIECES_IN_FLIGHT = 4
+# Values that a piece holds for each rank. On CPU it stays in the cache; on a GPU it amortizes the launches.
+CPU_PIECE = 1 << 18
+GPU_PIECE_OF_ALL_RANKS = 1 << 25
+
+# Starts transfers and yields them. It is resumed when they have finished.
+Rounds = Iterator[list[Any]]
+
+
+class Handle(dist.Work):
+    """A collective under way. On a GPU, `wait` holds up the current stream and not the host."""
+
+    def __init__(self, future: torch.futures.Future, bytes_sent: int, finished: Callable[[], bool]) -> None:
+        super().__init__()
+        self._future, self.bytes_sent, self._finished = future, bytes_sent, finished
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            raise ValueError("An FP8 collective waits as long as its process group does. Set the timeout there.")
+        self._future.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._finished()
+
+    def get_future(self) -> torch.futures.Future:
+        return self._future
+
+
+class Lane:
+    """The buffers, and the thread or stream, of one group on one device."""
+
+    _lanes: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Lane]]" = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup, device: torch.device) -> "Lane":
+        lanes = cls._lanes.setdefault(group, {})
+        if device not in lanes:
+            lanes[device] = cls(group, device)
+        return lanes[device]
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.rank, self.ranks = group.rank(), group.size()
+        self.peers = [(self.rank + step) % self.ranks for step in range(1, self.ranks)]
+        self.scratch = Scratch(device)
+        self.point_to_point = device.type == "cpu"
+        self.piece_size = CPU_PIECE if device.type == "cpu" else GPU_PIECE_OF_ALL_RANKS // self.ranks
+        self._group = weakref.ref(group)
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.Stream(device)
+        self._thread: threading.Thread | None = None
+        self._spare: list[Tensor] = []
+
+    def run(
+        self,
+        pieces: Iterable[Rounds],
+        tensors: Sequence[Tensor],
+        bytes_sent: int,
+        async_op: bool,
+        finish: Callable[[], object] = lambda: None,
+    ) -> Handle:
+        """Runs `pieces` and then `finish`, which read and write `tensors`. The handle's future holds the first."""
+        if self._stream is not None:
+            future: torch.futures.Future = torch.futures.Future(devices=[self._device])
+            self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+            with self._stream:
+                _pipeline(pieces, finish)
+                future.set_result(tensors[0])
+            done = self._stream.record_event()
+            if async_op:
+                for tensor in tensors:
+                    tensor.record_stream(self._stream)
+            else:
+                torch.accelerator.current_stream(self._device).wait_event(done)
+            return Handle(future, bytes_sent, done.query)
+
+        earlier, outcome = self._thread, torch.futures.Future[Tensor]()
+        # DDP waits in C++, which sees an exception only if a callback raised it.
+        future = outcome.then(lambda finished: finished.value())
+
+        def work() -> None:
+            try:
+                if earlier is not None:
+                    earlier.join()
+                _pipeline(pieces, finish)
+            except Exception as error:
+                if not async_op:
+                    raise
+                outcome.set_exception(error)  # type: ignore[arg-type]
+            else:
+                outcome.set_result(tensors[0])
+
+        if async_op:
+            # A daemon, so that a rank that has failed exits without waiting for its peers.
+            self._thread = threading.Thread(target=work, name="fp8-collective", daemon=True)
+            self._thread.start()
+        else:
+            work()
+        return Handle(future, bytes_sent, future.done)
+
+    @contextmanager
+    def messages(self, size: int) -> Iterator[Tensor]:
+        """Lends room for one message of `size` bytes for each rank."""
+        buffer = self._spare.pop() if self._spare else None
+        if buffer is None or buffer.numel() < self.ranks * size:
+            buffer = torch.empty(self.ranks * size, dtype=torch.uint8, device=self._device)
+        yield buffer[: self.ranks * size].view(self.ranks, size)
+        self._spare.append(buffer)
+
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
+        if self.point_to_point:
+            return self._swap(incoming, outgoing)
+        return [dist.all_to_all_single(incoming, outgoing, group=self._group(), async_op=True)]
+
+    def all_gather(self, messages: Tensor) -> list[Any]:
+        """Sends this rank's row of `messages` to every peer, and fills the other rows."""
+        if self.point_to_point:
+            return self._swap(messages, messages[self.rank].expand_as(messages))
+        return [all_gather_exactly(messages.view(-1), messages[self.rank], group=self._group(), async_op=True)]
+
+    def _swap(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
+        group = self._group()
+        receives = [dist.irecv(incoming[peer], group=group, group_src=peer, tag=_TAG) for peer in self.peers]
+        return receives + [dist.isend(outgoing[peer], group=group, group_dst=peer, tag=_TAG) for peer in self.peers]
+
+
+# torch 2.13 renamed these.
+all_gather_exactly = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_exactly = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@torch.inference_mode()
+def _pipeline(pieces: Iterable[Rounds], finish: Callable[[], object]) -> None:
+    """Computes on one piece while others travel. The order is fixed, whichever transfer finishes first."""
+    travelling: deque[tuple[Rounds, list[Any]]] = deque()
+
+    def advance(piece: Rounds, transfers: list[Any]) -> None:
+        for transfer in transfers:
+            transfer.wait()
+        if (started := next(piece, None)) is not None:
+            travelling.append((piece, started))
+
+    for piece in pieces:
+        advance(piece, [])
+        while len(travelling) >= PIECES_IN_FLIGHT:
+            advance(*travelling.popleft())
+    while travelling:
+        advance(*travelling.popleft())
+    finish()
