@@ -16,4 +16,4 @@ def printable(text: str) -> str:
 
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
-    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+    return str(error).strip().partition("\n")[0][:300].rstrip(".: ") or type(error).__name__

@@ -13,6 +13,7 @@ from .records import Record, is_answer
 # Templates are programs, so what one does is found by rendering a chat with this in it.
 _MARK = "Qx7Marker"
 _USER = {"role": "user", "content": "Hello"}
+_MARKED = {"role": "assistant", "content": _MARK}
 
 
 def _json(value: Any) -> str:
@@ -22,6 +23,27 @@ def _json(value: Any) -> str:
 def _calling(name: str) -> Message:
     call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": {"a": "b"}}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _kept(message: Message, answer: str) -> bool:
+    """Whether the answer has all the message's words. Templates may respace them, and move the opening <think>."""
+    texts = [message.get(name, "") for name in ("content", "reasoning_content", "thinking")]
+    missing = ["".join(text.split()).removeprefix("<think>") for text in texts if text not in answer]
+    return all(text in "".join(answer.split()) for text in missing)
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Tie each tool result to its call, in order where the data doesn't, as some templates insist on it."""
+    waiting: dict[str, str] = {}
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            # Nine letters or digits, which is the only form that Mistral's templates take.
+            message["tool_calls"] = [{"id": f"c{index:04}{number:04}", **call} for number, call in enumerate(calls)]
+            waiting = {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        elif message["role"] == "tool" and waiting:
+            identity = message.setdefault("tool_call_id", next(iter(waiting)))
+            if identity in waiting:
+                message.setdefault("name", waiting.pop(identity))
 
 
 class ChatFormat:
@@ -42,8 +64,7 @@ class ChatFormat:
             whole = self._render(messages[: index + 1], tools)
             if whole.startswith(prompt) and len(whole) > len(prompt):
                 answer = whole[len(prompt) :]
-                said = message["content"].strip()
-                if said not in answer or message.get("reasoning_content", "").strip() not in answer:
+                if not _kept(message, answer):
                     self._notes.count("The chat template changes or leaves out part of {}", place, "answer")
             else:
                 answer = self._answer_apart(message, prompt, whole)
@@ -78,9 +99,13 @@ class ChatFormat:
     @functools.cached_property
     def _closing(self) -> tuple[str, str]:
         """What the template writes after an answer: through its end-of-turn token, and the rest."""
-        _, found, tail = self._render([_USER, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)
+        _, found, tail = self._render([_USER, _MARKED]).rpartition(_MARK)
         if not found:
             raise ValueError("the model's chat template doesn't write the assistant's messages. Use another model")
+        # Where several tokens close every turn, generation runs on to the end token.
+        before, found, after = tail.partition(self._tokenizer.eos_token)
+        if found and _MARK + before + found in self._render([_USER, _MARKED, _USER], prompting=True):
+            return before + found, after
         special = {*self._tokenizer.get_added_vocab(), self._tokenizer.eos_token}
         ends = [(tail.index(token), -len(token)) for token in special if token.strip() and token in tail]
         if not ends:
@@ -98,7 +123,7 @@ class ChatFormat:
         if message.keys() & {"tool_calls", "reasoning_content", "thinking"}:
             # Only the template can spell these. They follow the header that it gives a plain answer.
             before = self._render([_USER], prompting=False)
-            header = self._render([_USER, {"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
+            header = self._render([_USER, _MARKED]).partition(_MARK)[0]
             header = header.removeprefix(before)
             if not header.strip() or header not in whole:
                 raise ValueError(
@@ -108,10 +133,12 @@ class ChatFormat:
             answer = whole.rpartition(header)[2]
         else:
             answer = message["content"] + "".join(self._closing)
-        # Reasoning models' prompts already open the thought that such an answer starts with.
-        if prompt.rstrip().endswith("<think>") and answer.lstrip().startswith("<think>"):
-            answer = answer.lstrip().removeprefix("<think>").lstrip("\n")
-        return answer
+        if not prompt.rstrip().endswith("<think>"):
+            return answer
+        # A reasoning model's prompt has opened a thought, which the answer must close and not open again.
+        if "</think>" not in answer:
+            return "\n</think>\n\n" + answer
+        return answer.lstrip().removeprefix("<think>").lstrip("\n")
 
     @functools.cached_property
     def _writes(self) -> dict[str, bool]:
@@ -136,6 +163,7 @@ class ChatFormat:
     def _fit(self, record: Record, place: str) -> tuple[list[Message], list[Any] | None]:
         """Write as plain text whatever the template has no place for."""
         messages, tools = [dict(message) for message in record["messages"]], record.get("tools")
+        _link_results(messages)
         changes = {}
         if tools and not self._writes["tools"]:
             if messages[0]["role"] != "system":

@@ -105,8 +105,8 @@ class JsonRows:
             try:
                 value, end = _decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so a fault before a line's end isn't just the buffer's end.
-                if self._buffer.find("\n", error.pos) < 0:
+                # The buffer may just end inside a string or a short token such as -Infinity.
+                if error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16:
                     if len(self._buffer) - self._position > MAX_RECORD_CHARS:
                         raise self._error(f"{TOO_LARGE}. Write one record a line, or an array of records.") from None
                     if self._read_more():
@@ -120,7 +120,7 @@ class JsonRows:
 
     def _syntax_error(self, error: json.JSONDecodeError) -> UserError:
         text, position, first_line = self._buffer, error.pos, self._line
-        if position >= len(text.rstrip()):
+        if position >= len(text):
             return self._error("invalid JSON: the file ends inside this record. Was it cut off?")
         near = text[max(self._position, position - 20) : position + 20]
         cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
@@ -130,6 +130,8 @@ class JsonRows:
             cause = "JSON has no comments"
         elif text[position] in "'“”":
             cause = 'JSON needs straight double quotes (")'
+        elif text[position] in "}]" and text[self._position : position].rstrip().endswith(","):
+            cause = f"remove the comma before {text[position]!r}"
         self._advance(position)
         inside = f" (in the record that starts on line {first_line})" * (self._line != first_line)
         return self._error(f"invalid JSON at column {self._column + 1}{inside}, near {near!r}: {cause}.")

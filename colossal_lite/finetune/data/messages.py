@@ -38,7 +38,9 @@ def as_text(value: Any, what: str) -> str:
         return json.dumps(value)
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
-    raise ValueError(f"{what} is {kind(value)}, not text. Store it as a string")
+    by_column = isinstance(value, dict) and "0" in value
+    fix = 'From pandas, save with to_json(orient="records")' if by_column else "Store it as a string"
+    raise ValueError(f"{what} is {kind(value)}, not text. {fix}")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -125,5 +127,5 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
         raise ValueError(f"a tool call in {what} must be an object with a 'name' and 'arguments'")
     # OpenAI's files hold the arguments as a string; chat templates expect an object.
     arguments = _parsed(_first(function, "arguments", "parameters") or {})
-    identity = {"id": call["id"]} if call.get("id") else {}
+    identity = {"id": as_text(call["id"], f"a tool call's id in {what}")} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

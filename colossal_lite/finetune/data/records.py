@@ -88,6 +88,8 @@ class Records:
         layout = self._fields.layout(filled) or self._fields.layout(tuple(row))
         if layout is None:
             raise ValueError(self._fields.advice(row))
+        if self._fields.response is not None and layout.text is not None and isinstance(row[layout.text], list):
+            layout = Layout(chat=layout.text)
         self.layouts[layout] += 1
         if len(self._unused) < _UNUSED_KEPT:
             used = layout.used

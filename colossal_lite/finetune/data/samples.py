@@ -61,7 +61,10 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # It raises many kinds, and the network adds its own.
         if local:
-            raise UserError(f"{name} has no tokenizer that loads: {brief(error)}. Save one into it.") from None
+            raise UserError(
+                f"{name} has no tokenizer that loads ({brief(error)}). Give a folder that holds the model's "
+                "tokenizer.json, as its tokenizer's save_pretrained() writes it."
+            ) from None
         raise UserError(
             f"{name} is not a folder, and its tokenizer didn't load from the Hub: {brief(error)}. "
             f"Check the name and the connection; a gated model needs `hf auth login`.{suggestion(Path(name))}"

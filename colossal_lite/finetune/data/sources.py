@@ -64,6 +64,8 @@ class Source:
         start = "".join(head).lstrip()
         if not start and len(head) < 20:
             return
+        if start.startswith("```"):
+            raise UserError(f"{path} starts with a Markdown code fence. Remove the ``` lines around the data.")
         pieces = itertools.chain(head, pieces)
         # The content decides. The name only settles which reader gets to explain a broken file.
         named_json = "json" in "".join(path.suffixes[-2:]).lower()

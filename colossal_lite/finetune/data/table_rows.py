@@ -1,7 +1,6 @@
 """CSV and TSV as spreadsheets and scripts write them. Every cell stays text."""
 
 import csv
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from .text import MAX_RECORD_CHARS, TOO_LARGE
 
 _FORMATS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars"}
 _HEADER_SEARCH_LINES = 100
+_TITLE_LINES = 5
 
 
 @dataclass
@@ -45,6 +45,7 @@ class TableRows:
         self.format = _FORMATS[header.delimiter]
         width = len(header.names)
         needed = 1 + max(header.names.index(name) for name in header.layout.used)
+        keys = [name or f"unnamed column {number}" for number, name in enumerate(header.names, 1)]
         for cells in self._rows(header):
             if not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
                 continue
@@ -58,40 +59,55 @@ class TableRows:
                     "remove rows that aren't records"
                 )
             else:
-                yield place, {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+                yield place, dict(zip(keys, cells, strict=False))
 
     def _find_header(self) -> _Header:
-        above: list[str] = []
-        for line in itertools.islice(self._lines(), _HEADER_SEARCH_LINES):
-            self._row_lines, self._row_size = [line], 0
-            for delimiter in sorted(_FORMATS, key=line.count, reverse=True):
-                names = _cells(line, delimiter)
-                if names:
-                    names[0] = names[0].lstrip("# ")  # As numpy writes a header.
-                try:
-                    layout = self._fields.layout(tuple(filter(None, names)))
-                except ValueError as error:
-                    raise self._error(str(error)) from None
-                if layout is None:
-                    continue
-                # A lone "text" among rows of the same shape is a value, not the header.
-                if len(layout.used) == 1 and any(1 < len(names) <= _filled(row, delimiter) for row in above):
-                    continue
-                if above:
-                    self._notes.say(
-                        f"Skipped {len(above)} line{'s' * (len(above) != 1)} above the header on line {self._line}."
-                    )
-                while not names[-1]:
-                    names.pop()
-                spaced = delimiter != "\t" and line.count(delimiter + " ") == line.count(delimiter) > 0
-                return _Header(self._line, delimiter, spaced, names, layout)
-            if line.strip(' \n"' + "".join(_FORMATS)):
-                above.append(line)
-        rows = (_cells(line, delimiter) for line in above[:3] for delimiter in _FORMATS)
-        names = max(rows, key=len, default=[])
-        raise UserError(
-            f"{self._name} isn't JSON, and as a table it has no known header: {self._fields.advice(names)}."
-        )
+        lines: list[str] = []
+        best: _Header | None = None
+        # A lone "Text" or "Messages" may be a title, so look a little further for a header of several columns.
+        while len(lines) < (best.line + _TITLE_LINES if best else _HEADER_SEARCH_LINES):
+            self._row_lines, self._row_size = [], 0
+            if not (line := next(self._lines(), "")):
+                break
+            header = self._as_header(line, lines)
+            lines.append(line)
+            if header and (best is None or len(header.layout.used) > 1):
+                best = header
+                if len(header.names) > 1:
+                    break
+        if best is None:
+            rows = (_cells(line, delimiter) for line in _written(lines)[:3] for delimiter in _FORMATS)
+            widest: list[str] = max(rows, key=len, default=[])
+            advice = self._fields.advice(widest)
+            raise UserError(f"{self._name} isn't JSON, and as a table it has no known header: {advice}.")
+        if skipped := len(_written(lines[: best.line - 1])):
+            self._notes.say(f"Skipped {skipped} line{'s' * (skipped != 1)} above the header on line {best.line}.")
+        self._put_back(lines[best.line :])
+        return best
+
+    def _as_header(self, line: str, above: list[str]) -> _Header | None:
+        # One column shows no delimiter, and then the file's name is the only hint.
+        hint = "\t" if ".tsv" in self._name.lower() else ","
+        for delimiter in sorted(_FORMATS, key=lambda mark: (line.count(mark), mark == hint), reverse=True):
+            names = _cells(line.lstrip("#"), delimiter)  # numpy writes its header as a comment.
+            try:
+                layout = self._fields.layout(tuple(filter(None, names)))
+            except ValueError as error:
+                raise self._error(str(error)) from None
+            if layout is None:
+                continue
+            while not names[-1]:
+                names.pop()
+            # A cell that says "text", among rows of the same shape, is a value.
+            if len(layout.used) == 1 and any(1 < len(names) <= _filled(row, delimiter) for row in above):
+                continue
+            spaced = delimiter != "\t" and line.count(delimiter + " ") == line.count(delimiter) > 0
+            return _Header(self._line, delimiter, spaced, names, layout)
+        return None
+
+    def _put_back(self, lines: list[str]) -> None:
+        self._unread.extend(reversed(lines))
+        self._line -= len(lines)
 
     def _rows(self, header: _Header) -> Iterator[list[str]]:
         while True:
@@ -109,8 +125,7 @@ class TableRows:
                     ) from None
                 # Scripts often write TSV with no quoting at all.
                 self._notes.count("Read the quotes in {} as plain text", f"line {self._start}", "row")
-                self._unread.extend(reversed(rest))
-                self._line -= len(rest)
+                self._put_back(rest)
                 self._row_lines = [first]
             if cells is None:
                 return
@@ -144,3 +159,7 @@ class TableRows:
 
 def _filled(line: str, delimiter: str) -> int:
     return sum(map(bool, _cells(line, delimiter)))
+
+
+def _written(lines: list[str]) -> list[str]:
+    return [line for line in lines if line.strip(' \n"' + "".join(_FORMATS))]

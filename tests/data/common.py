@@ -1,0 +1,16 @@
+from colossal_lite.finetune.data.records import Records
+
+
+def chat(*texts, system=None):
+    """The normalized record in which user and assistant say these in turn."""
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    return {"messages": [{"role": "system", "content": system}] * (system is not None) + messages}
+
+
+def read(source, **options):
+    return read_with_notes(source, **options)[0]
+
+
+def read_with_notes(source, **options):
+    records = Records(str(source), **options)
+    return [record for _, record in records], "\n".join(records.notes.sentences())
