@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -76,7 +77,7 @@ class Adam(Optimizer):
                     continue
                 if not self.state[parameter]:
                     self.state[parameter] = moments.new_state(parameter, group)
-                gradient = local(parameter.grad)
+                gradient = local(parameter.grad) if isinstance(parameter, DTensor) else parameter.grad
                 if scale is not None:
                     # The kernels take a scale too, but as a Python number, for which the host would have to wait.
                     gradient = gradient * scale.to(gradient.device)

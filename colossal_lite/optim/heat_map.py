@@ -36,8 +36,8 @@ def _panel(label: str, table: Tensor) -> str:
     return (
         f'<text x="128" y="-8">{html.escape(label)}</text>'
         f"{_image(shades.flip(0), top=0, height=256)}"
-        '<rect width="256" height="256" fill="none" stroke="gray"/>'
-        '<text x="-14" y="256">0</text><text x="-14" y="10">255</text>'
+        '<rect x="-3" y="-3" width="262" height="262" fill="none" stroke="gray"/>'
+        '<text x="-14" y="256">0</text><text x="-17" y="10">255</text>'
         '<text transform="translate(-14 128) rotate(-90)">first moment code</text>'
         '<text x="4" y="272">0</text><text x="246" y="272">255</text><text x="128" y="272">second moment code</text>'
         f"{_image(torch.linspace(0, 1, 256)[None], top=290, height=12)}"

@@ -18,7 +18,8 @@ from colossal_lite.shards import laid_out_like, local, local_rows, shard_group
 
 BLOCK_SIZE = 256  # Fixed in bitsandbytes' kernels.
 # The CPU kernels make several fp32 copies of what they are given. Pieces of this size keep those in the cache.
-_CPU_PIECE_PER_THREAD = 2**17
+_CPU_PIECE_PER_THREAD = 2**18
+_DEVICE_PIECE = 2**30  # The CUDA kernels count elements in an int32.
 
 State = dict[str, Any]
 
@@ -96,44 +97,47 @@ def new_state(parameter: Tensor, config: Mapping[str, Any]) -> State:
 
 
 def take_step(parameter: Tensor, gradient: Tensor, state: State, config: Mapping[str, Any]) -> None:
-    """One Adam step with decoupled weight decay. `gradient` is this rank's part."""
+    """One Adam step with decoupled weight decay, under `no_grad`. `gradient` is this rank's part."""
     state["step"] += 1
-    part = local(parameter)
-    if part.numel() == 0:
-        return
+    part = parameter
+    tensors = [state[key] for key in ("state1", "state2", "absmax1", "absmax2") if key in state]
+    if sharded := isinstance(parameter, DTensor):
+        part, tensors = local(parameter), [local(tensor) for tensor in tensors]
     # The kernels read raw memory, all of it in the gradient's dtype.
     weights = part.contiguous()
-    tensors = {"p": weights, "g": gradient.to(part.dtype).contiguous()}
-    tensors |= {key: local(state[key]) for key in ("state1", "state2")}
-    options = {
-        "beta1": float(config["betas"][0]),
-        "beta2": float(config["betas"][1]),
-        "beta3": 0.0,
-        "alpha": 0.0,
-        "eps": config["eps"],
-        "step": state["step"],
-        "lr": float(config["lr"]),
-        "weight_decay": config["weight_decay"],
-        "skip_zeros": config.get("skip_zeros", False),
-    }
-    kernel, scales = kernels().optimizer_update_32bit, {}
-    if "absmax1" in state:
-        kernel = kernels().optimizer_update_8bit_blockwise
-        options |= {key: state[key] for key in ("qmap1", "qmap2")}
-        scales = {key: local(state[key]).view(-1) for key in ("absmax1", "absmax2")}
+    gradient = (gradient if gradient.dtype == part.dtype else gradient.to(part.dtype)).contiguous()
 
     length = part.numel()
-    piece = _CPU_PIECE_PER_THREAD * torch.get_num_threads() if part.is_cpu else length
-    if length <= piece and not isinstance(parameter, DTensor):
-        kernel("adam", **tensors, **scales, **options)
+    piece = _CPU_PIECE_PER_THREAD * torch.get_num_threads() if part.is_cpu else _DEVICE_PIECE
+    if 0 < length <= piece and not sharded:
+        _run_kernel(state, config, gradient, weights, *tensors)
     else:
         for start in range(0, length, piece):
             stop = min(start + piece, length)
-            pieces = {key: tensor.view(-1)[start:stop] for key, tensor in tensors.items()}
-            pieces |= {key: scale[start // BLOCK_SIZE : block_count(stop)] for key, scale in scales.items()}
-            kernel("adam", **pieces, **options)
+            values = [tensor.view(-1)[start:stop] for tensor in (gradient, weights, *tensors[:2])]
+            scales = [absmax.view(-1)[start // BLOCK_SIZE : block_count(stop)] for absmax in tensors[2:]]
+            _run_kernel(state, config, *values, *scales)
     if weights is not part:
         part.copy_(weights)
+
+
+def _run_kernel(state: State, config: Mapping[str, Any], *tensors: Tensor) -> None:
+    gradient, weights, first, second, *scales = tensors
+    beta1, beta2 = config["betas"][:2]
+    lr, eps, decay, step = float(config["lr"]), config["eps"], config["weight_decay"], state["step"]
+    skip_zeros = config.get("skip_zeros", False)
+    # fmt: off
+    if scales:
+        kernels().optimizer_update_8bit_blockwise(
+            "adam", gradient, weights, first, second, beta1, beta2, 0.0, 0.0, eps, step, lr,
+            state["qmap1"], state["qmap2"], *scales, decay, 1.0, skip_zeros,
+        )
+    else:
+        kernels().optimizer_update_32bit(
+            "adam", gradient, weights, first, beta1, eps, step, lr, second, beta2,
+            weight_decay=decay, skip_zeros=skip_zeros,
+        )
+    # fmt: on
 
 
 def _check_supported(parameter: Tensor) -> None:
