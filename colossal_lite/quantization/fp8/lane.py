@@ -20,10 +20,12 @@ from torch import Tensor
 from .codec import Scratch
 
 _TAG = 0xF8F8F8
-PIECES_IN_FLIGHT = 4
 # Values that a piece holds for each rank. On CPU it stays in the cache; on a GPU it amortizes the launches.
 CPU_PIECE = 1 << 18
-GPU_PIECE_OF_ALL_RANKS = 1 << 25
+_GPU_PIECE_OF_ALL_RANKS = 1 << 24
+# Bounds the buffers. A deep queue matters on CPU, where each wait costs a switch to gloo's thread and back.
+_VALUES_IN_FLIGHT = 1 << 24
+_FEWEST_PIECES_IN_FLIGHT = 3
 
 # Starts transfers and yields them. It is resumed when they have finished.
 Rounds = Iterator[list[Any]]
@@ -52,11 +54,9 @@ class Handle(dist.Work):
 class Lane:
     """The buffers, and the thread or stream, of one group on one device."""
 
-    _lanes: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Lane]]" = weakref.WeakKeyDictionary()
-
     @classmethod
     def of(cls, group: dist.ProcessGroup, device: torch.device) -> "Lane":
-        lanes = cls._lanes.setdefault(group, {})
+        lanes = _LANES.setdefault(group, {})
         if device not in lanes:
             lanes[device] = cls(group, device)
         return lanes[device]
@@ -66,7 +66,8 @@ class Lane:
         self.peers = [(self.rank + step) % self.ranks for step in range(1, self.ranks)]
         self.scratch = Scratch(device)
         self.point_to_point = device.type == "cpu"
-        self.piece_size = CPU_PIECE if device.type == "cpu" else GPU_PIECE_OF_ALL_RANKS // self.ranks
+        self.piece_size = CPU_PIECE if device.type == "cpu" else _GPU_PIECE_OF_ALL_RANKS // self.ranks
+        self.depth = max(_VALUES_IN_FLIGHT // (self.piece_size * self.ranks), _FEWEST_PIECES_IN_FLIGHT)
         self._group = weakref.ref(group)
         self._device = device
         self._stream = None if device.type == "cpu" else torch.Stream(device)
@@ -86,7 +87,7 @@ class Lane:
             future: torch.futures.Future = torch.futures.Future(devices=[self._device])
             self._stream.wait_stream(torch.accelerator.current_stream(self._device))
             with self._stream:
-                _pipeline(pieces, finish)
+                _pipeline(pieces, self.depth, finish)
                 future.set_result(tensors[0])
             done = self._stream.record_event()
             if async_op:
@@ -104,7 +105,7 @@ class Lane:
             try:
                 if earlier is not None:
                     earlier.join()
-                _pipeline(pieces, finish)
+                _pipeline(pieces, self.depth, finish)
             except Exception as error:
                 if not async_op:
                     raise
@@ -146,13 +147,15 @@ class Lane:
         return receives + [dist.isend(outgoing[peer], group=group, group_dst=peer, tag=_TAG) for peer in self.peers]
 
 
-# torch 2.13 renamed these.
+_LANES: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Lane]] = weakref.WeakKeyDictionary()
+
+# Recent versions of torch deprecate the older names.
 all_gather_exactly = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_exactly = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @torch.inference_mode()
-def _pipeline(pieces: Iterable[Rounds], finish: Callable[[], object]) -> None:
+def _pipeline(pieces: Iterable[Rounds], depth: int, finish: Callable[[], object]) -> None:
     """Computes on one piece while others travel. The order is fixed, whichever transfer finishes first."""
     travelling: deque[tuple[Rounds, list[Any]]] = deque()
 
@@ -164,7 +167,7 @@ def _pipeline(pieces: Iterable[Rounds], finish: Callable[[], object]) -> None:
 
     for piece in pieces:
         advance(piece, [])
-        while len(travelling) >= PIECES_IN_FLIGHT:
+        while len(travelling) >= depth:
             advance(*travelling.popleft())
     while travelling:
         advance(*travelling.popleft())
