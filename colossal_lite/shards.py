@@ -1,5 +1,7 @@
 """Treats plain tensors and FSDP's DTensors alike. A DTensor here is always split by rows, as `torch.chunk` does."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -54,3 +56,13 @@ def whole(tensor: Tensor) -> Tensor:
         # An offloaded shard has to be on the mesh's device to travel.
         return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     return tensor.detach()
+
+
+def follow_parameter(parameter: Tensor, state: Any) -> Any:
+    """A copy of a piece of optimizer state. If it has its parameter's shape, it is placed and sharded like that."""
+    if not isinstance(state, Tensor):
+        return state
+    if state.shape != parameter.shape or state.ndim == 0:
+        return state.clone()
+    part = state[local_rows(parameter)]
+    return laid_out_like(parameter, part.to(local(parameter).device, copy=True))

@@ -1,0 +1,45 @@
+"""A LoRA adapter as a folder that peft opens."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model_state_dict
+from torch import Tensor
+
+from ..peers import Peers
+from . import layout
+from .gather import entry_of, fetch_all
+from .model_state import ModelState
+
+
+def save_adapter(state: ModelState, folder: Path, use_safetensors: bool, peers: Peers) -> None:
+    model: Any = state.model
+    with peers.failing_together():
+        needed = _names_in_adapter(state) if peers.rank == 0 else []
+    needed = peers.gather(needed)[0]
+    with layout.staging_on_rank_zero(folder, "adapter", peers) as stage:
+        weights = fetch_all({name: entry_of(state.values[name], peers) for name in needed}, peers)
+        with peers.failing_together():
+            if stage is not None:
+                model.save_pretrained(str(stage.path), safe_serialization=use_safetensors, state_dict=weights)
+                # peft's blank model card would replace the user's own.
+                (stage.path / "README.md").unlink(missing_ok=True)
+                written = [file.relative_to(stage.path) for file in stage.path.rglob("adapter_model.*")]
+                stage.commit(str(file.with_suffix(".bin" if use_safetensors else ".safetensors")) for file in written)
+
+
+def _names_in_adapter(state: ModelState) -> list[str]:
+    """Lets peft choose from stand-ins, so that nothing is gathered that it would leave out."""
+    model: Any = state.model
+    stand_ins = {
+        name: torch.empty(value.shape, dtype=value.dtype, device="meta")
+        for name, value in state.values.items()
+        if isinstance(value, Tensor)
+    }
+    chosen = {
+        id(value)
+        for adapter in model.peft_config
+        for value in get_peft_model_state_dict(model, stand_ins, adapter).values()
+    }
+    return [name for name, stand_in in stand_ins.items() if id(stand_in) in chosen]

@@ -1,0 +1,117 @@
+"""Replaces several files of a folder at one instant, and touches nothing else in it."""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+
+
+def flush(path: Path) -> None:
+    """Puts a file's bytes, or a folder's entries, on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems can't sync a folder.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class Staging:
+    """New files are written under `.path`. `commit` puts them in `folder`; without it, nothing there changes."""
+
+    def __init__(self, folder: Path, work: Path) -> None:
+        self._folder, self._work = folder, work
+        self.path = work / "new"
+        self.path.mkdir()
+
+    def commit(self, obsolete: Iterable[str] = ()) -> None:
+        new = [str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file()]
+        names = list(dict.fromkeys([*new, *(name for name in obsolete if (self._folder / name).exists())]))
+        for name in new:
+            flush(self.path / name)
+            (self._folder / name).parent.mkdir(exist_ok=True)
+        flush(self.path)
+        if len(names) == 1 or not self._switch_by_links(names):
+            # What points at the other files goes last.
+            for name in sorted(names, key=lambda name: (name not in new, name.endswith(".json"))):
+                if name in new:
+                    os.replace(self.path / name, self._folder / name)
+                else:
+                    (self._folder / name).unlink()
+        flush(self._folder)
+
+    def _switch_by_links(self, names: list[str]) -> bool:
+        """Routes every name through one link, and turns that from the old files to the new ones."""
+        old, current, spare = self._work / "old", self._work / "current", self._work / "spare"
+        try:
+            old.mkdir()
+            current.symlink_to("old")
+            for name in (name for name in names if (self._folder / name).exists()):
+                (old / name).parent.mkdir(exist_ok=True)
+                os.link((self._folder / name).resolve(), old / name)
+        except OSError as error:
+            if error.errno in _NO_LINKS:
+                return False
+            raise
+        flush(old)
+        flush(self._work)
+        for name in names:
+            spare.symlink_to(os.path.relpath(current / name, (self._folder / name).parent))
+            os.replace(spare, self._folder / name)
+        flush(self._folder)
+        spare.symlink_to("new")
+        os.replace(spare, current)
+        flush(self._work)
+        return True
+
+
+@contextmanager
+def staging(folder: Path, label: str) -> Iterator[Staging]:
+    """Also tidies up after earlier saves with this `label` that were killed."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, and this save needs a folder there. Choose another path.")
+    folder.mkdir(parents=True, exist_ok=True)
+    prefix = f".saving-{label}~"
+    with _locked(folder):
+        for leftover in [entry for entry in folder.iterdir() if entry.name.startswith(prefix)]:
+            _settle(folder, leftover)
+        work = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+        try:
+            yield Staging(folder, work)
+        finally:
+            _settle(folder, work)
+
+
+def _settle(folder: Path, work: Path) -> None:
+    """Turns the links into `work` back into the plain files that they show, and removes `work`."""
+    for side in (work / "old", work / "new"):
+        for name in [path.relative_to(side) for path in side.rglob("*")]:
+            link = folder / name
+            if link.is_symlink() and work.name in os.readlink(link):
+                if link.exists():
+                    os.replace(link.resolve(), link)
+                else:
+                    link.unlink()
+    flush(folder)
+    shutil.rmtree(work)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Only processes that save to one folder at once need the lock, so a file system without locks is no error.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,124 @@
+"""The checkpoints under one root. A folder has its `step-` name only while it is whole."""
+
+import os
+import re
+import secrets
+import time
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..peers import Peers
+from . import slices
+from .atomic import flush
+from .files import DamagedFileError
+
+_COMMITTED = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
+_UNFINISHED = ".unfinished-"
+# A network file system may take a moment to show another host's new folder.
+_VISIBILITY_WAIT_S = 5.0
+
+
+class Saved(NamedTuple):
+    step: int
+    revision: int  # a step that is saved again gets a new folder, as a rename can't replace one
+    folder: Path
+
+
+def committed(root: Path) -> list[Saved]:
+    """Oldest first."""
+    if not root.exists():
+        return []
+    matches = ((_COMMITTED.fullmatch(folder.name), folder) for folder in root.iterdir())
+    return sorted(Saved(int(m[1]), int(m[2] or 0), folder) for m, folder in matches if m and _our_files(folder))
+
+
+def begin(root: Path, peers: Peers) -> Path:
+    """A new folder that every rank can write to."""
+    folder = root / peers.gather(_UNFINISHED + secrets.token_hex(8))[0]
+    with peers.failing_together():
+        if peers.rank == 0:
+            root.mkdir(parents=True, exist_ok=True)
+            for leftover in list(root.glob(f"{_UNFINISHED}*")):
+                discard(leftover)
+            folder.mkdir()
+    deadline = time.monotonic() + _VISIBILITY_WAIT_S
+    while not (visible := root.is_dir() and folder.name in os.listdir(root)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    if not all(seen := peers.gather(visible)):
+        if peers.rank == 0:
+            discard(folder)
+        raise OSError(f"Rank {seen.index(False)} doesn't see what rank 0 writes to {root}. Use a shared folder.")
+    return folder
+
+
+def commit(folder: Path, step: int, keep_last: int | None) -> None:
+    root, name = folder.parent, f"step-{step:08d}"
+    taken = [int(m[2] or 0) for m in map(_COMMITTED.fullmatch, os.listdir(root)) if m and int(m[1]) == step]
+    final = root / (f"{name}.{max(taken) + 1}" if taken else name)
+    flush(folder)
+    folder.rename(final)
+    flush(root)
+    # Later steps belong to a run that was rolled back, and are the user's to delete.
+    earlier = [saved for saved in committed(root) if saved.step <= step and saved.folder != final]
+    kept = {step}
+    for saved in reversed(earlier):
+        if saved.step in kept or len(kept) == keep_last:
+            _retire(saved.folder)
+        elif keep_last is not None and _looks_whole(saved.folder):
+            kept.add(saved.step)
+
+
+def discard(folder: Path) -> bool:
+    """Deletes our files. Returns whether that was all that the folder held."""
+    for file in _our_files(folder):
+        file.unlink()
+    if is_empty := not any(folder.iterdir()):
+        folder.rmdir()
+    return is_empty
+
+
+def newest_whole(root: Path, step: int | None, peers: Peers) -> tuple[Path, dict[str, Any]] | None:
+    with peers.failing_together():
+        candidates = [saved for saved in committed(root) if step in (None, saved.step)]
+        if step is not None and not candidates:
+            steps = sorted({saved.step for saved in committed(root)})
+            raise FileNotFoundError(f"{root} has no checkpoint of step {step}. It has steps {steps}.")
+        if not candidates and (root / slices.MANIFEST).exists():
+            raise ValueError(f"{root} is one checkpoint. Pass the folder above it, with step=... to choose this one.")
+    listings = peers.gather([saved.folder.name for saved in candidates])
+    if any(listing != listings[0] for listing in listings):
+        raise OSError(f"The ranks see different checkpoints in {root}. Use a shared folder.")
+    damage = []
+    for saved in reversed(candidates):
+        try:
+            with peers.failing_together():
+                manifest = slices.read_manifest(saved.folder)
+                slices.verify_share(saved.folder, manifest, peers)
+        except DamagedFileError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            warnings.warn(f"DAMAGED CHECKPOINT: {'; '.join(damage)}. Resuming from step {saved.step}.", stacklevel=5)
+        return saved.folder, manifest
+    if damage:
+        raise DamagedFileError(f"No checkpoint in {root} can be loaded: {'; '.join(damage)}.")
+    return None
+
+
+def _our_files(folder: Path) -> list[Path]:
+    return [*folder.glob(slices.MANIFEST), *folder.glob(slices.DATA_FILES)]
+
+
+def _looks_whole(folder: Path) -> bool:
+    try:
+        slices.read_manifest(folder)
+    except (DamagedFileError, RuntimeError):
+        return False
+    return True
+
+
+def _retire(folder: Path) -> None:
+    hidden = folder.rename(folder.with_name(_UNFINISHED + secrets.token_hex(8)))
+    if not discard(hidden):
+        hidden.rename(folder)

@@ -1,0 +1,234 @@
+"""The save and load methods. They see only plain tensors and row shards, so one core serves every plugin."""
+
+import operator
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ..interface import OptimizerWrapper
+from ..peers import Peers
+from ..transforms.structure import is_peft_model
+from . import background, history, layout, model_files, optimizer_files, slices
+from .files import from_plain_data, plain_data, read_file
+from .gather import Entry
+from .model_state import ModelState
+from .training_state import Resumed, TrainingState
+
+PathLike = str | os.PathLike[str]
+
+
+class CheckpointIO:
+    """Every rank of `process_group` calls each method, and an error on one is raised on all.
+
+    `low_cpu_mem_mode` and `num_threads` have no effect: a load always maps one file at a time.
+    """
+
+    #: Seconds that rank 0 waits for the others to make the same call.
+    arrival_timeout = 60.0
+    _peers = Peers()
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
+        self._peers = Peers(process_group)
+
+    def save_model(
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = 1024,
+        use_safetensors: bool = False,
+        use_async: bool = False,
+    ) -> None:
+        """Writes one file, or with `shard` a folder of files of about `size_per_shard` MB."""
+        with self._begin("save_model", waits=not use_async).failing_together():
+            _check_layout(shard, gather_dtensor, prefix, size_per_shard)
+            save = model_files.prepare_save(
+                ModelState(model),
+                _path(checkpoint),
+                shard,
+                prefix,
+                size_per_shard,
+                use_safetensors,
+                use_async,
+                self._peers,
+            )
+        self._run(save, use_async)
+
+    def load_model(
+        self,
+        model: nn.Module,
+        checkpoint: PathLike,
+        strict: bool = True,
+        low_cpu_mem_mode: bool = True,
+        num_threads: int = 1,
+    ) -> None:
+        """Takes a file, an index or a folder. Dense weights are quantized for layers that are."""
+        peers = self._begin("load_model")
+        model_files.load(ModelState(model), _path(checkpoint), strict, peers)
+
+    def save_optimizer(
+        self,
+        optimizer: Optimizer,
+        checkpoint: PathLike,
+        shard: bool = False,
+        gather_dtensor: bool = True,
+        prefix: str | None = None,
+        size_per_shard: float = 1024,
+        use_async: bool = False,
+    ) -> None:
+        peers = self._begin("save_optimizer", waits=not use_async)
+        state = optimizer.state_dict()
+        with peers.failing_together():
+            _check_layout(shard, gather_dtensor, prefix, size_per_shard)
+            save = optimizer_files.prepare_save(
+                state, _path(checkpoint), shard, prefix, size_per_shard, use_async, peers
+            )
+        self._run(save, use_async)
+
+    def load_optimizer(
+        self, optimizer: Optimizer, checkpoint: PathLike, low_cpu_mem_mode: bool = True, num_threads: int = 1
+    ) -> None:
+        inner = optimizer.unwrap() if isinstance(optimizer, OptimizerWrapper) else optimizer
+        optimizer_files.load(inner, _path(checkpoint), self._begin("load_optimizer"))
+
+    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+        # It doesn't wait, so that it can follow asynchronous saves of the model and the optimizer.
+        with self._begin("save_lr_scheduler", waits=False).failing_together():
+            state = from_plain_data(plain_data(lr_scheduler.state_dict(), "The scheduler's state"))
+        layout.save_one_file(_path(checkpoint), Entry(0, lambda _: state), False, self._peers)
+
+    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
+        with self._begin("load_lr_scheduler").failing_together():
+            state = read_file(_path(checkpoint))
+            optimizer_files.check_scheduler_state(lr_scheduler, state, _path(checkpoint))
+        optimizer_files.restore_scheduler(lr_scheduler, state)
+
+    def save_lora_as_pretrained(self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool = False) -> None:
+        """Writes the adapter alone, as a folder that peft opens."""
+        from .adapters import save_adapter
+
+        peers = self._begin("save_lora_as_pretrained")
+        save_adapter(_with_adapter(model), _path(checkpoint), use_safetensors, peers)
+
+    def save_merged_as_pretrained(
+        self, model: nn.Module, directory: PathLike, *, dtype: torch.dtype | None = None
+    ) -> None:
+        """Writes the dequantized base plus the adapter, for `from_pretrained`, in `dtype` or else the base's."""
+        from .merge import save_merged
+
+        peers = self._begin("save_merged_as_pretrained")
+        save_merged(_with_adapter(model), _path(directory), dtype, peers)
+
+    def save_checkpoint(
+        self,
+        root: PathLike,
+        step: int,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        lr_scheduler: Any = None,
+        dataloader: Any = None,
+        *,
+        extra: Any = None,
+        keep_last: int | None = None,
+        use_async: bool = False,
+    ) -> None:
+        """Saves the whole training state under `root`, whole or not at all."""
+        # Waiting for the previous save keeps one copy of the state in memory, not a queue of them.
+        peers = self._begin("save_checkpoint")
+        with peers.failing_together():
+            step, folder = operator.index(step), _path(root)
+            if step < 0 or (keep_last is not None and operator.index(keep_last) < 1):
+                raise ValueError(f"step must be 0 or more and keep_last 1 or more, got {step} and {keep_last}.")
+            state = TrainingState(model, optimizer, lr_scheduler, dataloader, peers)
+        if len(steps := set(peers.gather_number(step))) > 1:
+            raise ValueError(f"The ranks are saving different steps, {sorted(steps)}. Pass the same step on each.")
+        description = {"step": step, "ranks": peers.size, "base": state.base_fingerprints()}
+        optimizer_state = state.optimizer_state()
+        with peers.failing_together():
+            tensors = state.collect(optimizer_state, extra)
+            if use_async:
+                tensors = background.snapshot(tensors)
+
+        def save(channel: Peers) -> None:
+            staged = history.begin(folder, channel)
+            try:
+                slices.write_slices(staged, tensors, description, channel)
+            except Exception:
+                if channel.rank == 0:
+                    history.discard(staged)
+                raise
+            with channel.failing_together():
+                if channel.rank == 0:
+                    history.commit(staged, step, keep_last)
+
+        self._run(save, use_async)
+
+    def load_checkpoint(
+        self,
+        root: PathLike,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        lr_scheduler: Any = None,
+        dataloader: Any = None,
+        *,
+        step: int | None = None,
+    ) -> Resumed | None:
+        """Restores the newest whole checkpoint, or that of `step`. Returns None if `root` has none."""
+        peers = self._begin("load_checkpoint")
+        found = history.newest_whole(_path(root), step, peers)
+        return found and TrainingState(model, optimizer, lr_scheduler, dataloader, peers).restore(*found)
+
+    def wait_for_saves(self) -> None:
+        """Waits for the disk, and raises what an asynchronous save raised."""
+        background.wait()
+
+    def _begin(self, action: str, waits: bool = True) -> Peers:
+        self._peers.roll_call(action, self.arrival_timeout)
+        if waits:
+            background.wait()
+        return self._peers
+
+    def _run(self, save: Callable[[Peers], None], use_async: bool) -> None:
+        if not use_async:
+            save(self._peers)
+            return
+        channel = Peers(self._peers.group, "background")
+        # The group is made here: making one from two threads at once would mix up their names.
+        channel.gather_number(0)
+        background.submit(lambda: save(channel))
+
+
+class GeneralCheckpointIO(CheckpointIO):
+    """For a model that one process holds whole. It needs no process group, and never waits for another rank."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+
+def _path(path: PathLike) -> Path:
+    # Absolute, as the working directory may change before an asynchronous save runs.
+    return Path(path).expanduser().absolute()
+
+
+def _check_layout(shard: bool, gather_dtensor: bool, prefix: str | None, size_per_shard: float) -> None:
+    if not gather_dtensor:
+        raise ValueError("Portable files hold whole tensors. For each rank to write its own, use save_checkpoint().")
+    if prefix and not shard:
+        raise ValueError("prefix names the files in a folder. Pass shard=True, or put it in the file's name.")
+    if not size_per_shard > 0:
+        raise ValueError(f"size_per_shard is in MB and must be positive, got {size_per_shard}.")
+
+
+def _with_adapter(model: nn.Module) -> ModelState:
+    state = ModelState(model)
+    if not is_peft_model(state.model):
+        raise ValueError("This model has no adapter. Call enable_lora() before boost(), or use save_model().")
+    return state

@@ -1,0 +1,119 @@
+"""An optimizer and a scheduler as portable files, with the state keyed by each parameter's position."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import shards
+from ..interface.optimizer import parameters_of
+from ..peers import Peers
+from . import layout
+from .files import from_plain_data, plain_data, read_file, write_file
+from .gather import Entry, entry_of_all, fetch_all
+
+# These choose a kernel for this run's devices and layout, and say nothing about the training.
+_LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_FULL_SIZE_STATE = (
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "momentum_buffer",
+    "square_avg",
+    "sum",
+    "state1",
+    "state2",
+)
+
+
+def fit_groups(optimizer: Optimizer, saved: list[dict[str, Any]], source: Path) -> list[dict[str, Any]]:
+    """The saved groups, ready for this optimizer's `load_state_dict`."""
+    sizes, saved_sizes = ([len(group["params"]) for group in groups] for groups in (optimizer.param_groups, saved))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"{source} has groups of {saved_sizes} parameters, but the optimizer has {sizes}. Build it as it was built."
+        )
+    options, saved_options = (set(group) - {*_LOCAL_OPTIONS, "initial_lr"} for group in (optimizer.defaults, saved[0]))
+    if options - saved_options and saved_options - set(optimizer.param_groups[0]):
+        raise ValueError(
+            f"{source} is from another kind of optimizer: it has {sorted(saved_options)}, and "
+            f"{type(optimizer).__name__} has {sorted(options)}. Use the same class."
+        )
+    return [
+        live | old | {option: live[option] for option in _LOCAL_OPTIONS[1:] if option in live}
+        for live, old in zip(optimizer.param_groups, saved, strict=True)
+    ]
+
+
+def prepare_save(
+    state: dict[str, Any], path: Path, shard: bool, prefix: str | None, megabytes: float, snapshot: bool, peers: Peers
+) -> Callable[[Peers], None]:
+    entries = {index: entry_of_all(values, peers, snapshot) for index, values in sorted(state["state"].items())}
+    groups = from_plain_data(plain_data(state["param_groups"], "The optimizer's param_groups"))
+    if not shard:
+        content = Entry(0, lambda channel: {"state": fetch_all(entries, channel), "param_groups": groups})
+        return lambda channel: layout.save_one_file(path, content, False, channel)
+    names = layout.optimizer_names(prefix)
+
+    def write_groups(staged: Path) -> dict[str, Any]:
+        write_file(staged / names.groups, groups, use_safetensors=False)
+        return {"param_groups": names.groups}
+
+    return lambda channel: layout.save_shards(path, names, entries, megabytes, channel, write_groups)
+
+
+def load(optimizer: Optimizer, path: Path, peers: Peers) -> None:
+    with peers.failing_together():
+        source = layout.locate(path, (layout.optimizer_names(),))
+        files = layout.listed_files(source)
+        is_index = source.suffix == ".json"
+        groups = fit_groups(optimizer, _read_groups(source, is_index), source)
+        positions = [position for group in groups for position in group["params"]]
+        parameters = dict(zip(positions, parameters_of(optimizer), strict=True))
+        state = {}
+        for number, (file, promised) in enumerate(files.items()):
+            content = read_file(file, verify=is_index and number % peers.size == peers.rank)
+            layout.require_promised(file, content, promised)
+            for position, values in (content if is_index else content["state"]).items():
+                if position not in parameters:
+                    raise ValueError(f"{file} has state for parameter {position!r}, which is in none of its groups.")
+                parameter = parameters[position]
+                for key in values.keys() & _FULL_SIZE_STATE:
+                    if isinstance(values[key], Tensor) and values[key].shape != parameter.shape:
+                        raise ValueError(
+                            f"{file}: {key} of parameter {position} has shape {tuple(values[key].shape)}, but the "
+                            f"parameter has {tuple(parameter.shape)}. It was saved for another model."
+                        )
+                state[position] = {key: shards.follow_parameter(parameter, value) for key, value in values.items()}
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _read_groups(source: Path, is_index: bool) -> list[dict[str, Any]]:
+    if is_index:
+        name = (layout.read_index(source).get("metadata") or {}).get("param_groups")
+        groups = read_file(layout.file_beside(source, name)) if isinstance(name, str) else None
+    else:
+        content = read_file(source)
+        groups = content.get("param_groups") if isinstance(content, dict) and "state" in content else None
+    if not isinstance(groups, list):
+        raise ValueError(f"{source} isn't an optimizer's checkpoint: it has no param_groups.")
+    return groups
+
+
+def check_scheduler_state(scheduler: Any, state: Any, source: Path) -> None:
+    expected = {key for key in scheduler.state_dict() if not key.startswith("_")}
+    if not isinstance(state, dict) or expected - set(state):
+        raise ValueError(f"{source} wasn't saved from a {type(scheduler).__name__}. Use the same kind of scheduler.")
+
+
+def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
+    scheduler.load_state_dict(state)
+    # A scheduler only sets the rate in step(), so the next update would use the rate of step 0.
+    if "_last_lr" in state:
+        for group, rate in zip(scheduler.optimizer.param_groups, state["_last_lr"], strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate

@@ -1,0 +1,59 @@
+"""Norms and overflow checks over gradients that may be sharded, with the same answer on every rank."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import shards
+from ..accelerator import get_accelerator
+
+
+def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    parts = (_local_values(parameter.grad) for parameter in parameters if parameter.grad is not None)
+    return [part for part in parts if part.numel()]
+
+
+def global_norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
+    by_group = defaultdict(list)
+    for parameter in parameters:
+        by_group[shards.shard_group(parameter)].append(parameter)
+    device = get_accelerator().get_current_device()
+    norms = [torch.zeros(1, device=device)]
+    for group, members in by_group.items():
+        norm = _local_norm(local_gradients(members), norm_type, device)
+        if group is not None and group.size() > 1:
+            # Gathered, because a MAX reduction can lose a NaN.
+            own, norm = norm, norm.new_empty(group.size())
+            dist.all_gather_single(norm, own, group)
+        norms.append(norm)
+    return torch.linalg.vector_norm(torch.cat(norms), norm_type)
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    for device, gradients in _by_device(local_gradients(parameters)).items():
+        torch._foreach_mul_(gradients, factor.to(device))
+
+
+def _local_values(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse:
+        return gradient.copy_(gradient.coalesce())._values()
+    return shards.local(gradient)
+
+
+def _local_norm(gradients: list[Tensor], norm_type: float, device: torch.device) -> Tensor:
+    norms = [torch.zeros(1, device=device)]
+    for members in _by_device(gradients).values():
+        # In bf16 the rounding of each part's norm would depend on where the shards are cut.
+        dtype = torch.float64 if any(member.dtype == torch.float64 for member in members) else torch.float32
+        norms.append(torch.stack(torch._foreach_norm(members, norm_type, dtype=dtype)).to(device, torch.float32))
+    return torch.linalg.vector_norm(torch.cat(norms), norm_type).reshape(1)
+
+
+def _by_device(tensors: list[Tensor]) -> dict[torch.device, list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device].append(tensor)
+    return groups

@@ -1,0 +1,94 @@
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class ModelWrapper(nn.Module):
+    """Stands in for the model: the same attributes, parameter names and `isinstance` answers under every plugin."""
+
+    module: nn.Module
+    fp8_state: Any = None
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+
+    def unwrap(self) -> nn.Module:
+        return unwrap_model(self.module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        self._reshard()
+        return self.unwrap().named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return self.unwrap().named_buffers(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unwrap().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.unwrap().load_state_dict(*args, **kwargs)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._drop_unsynchronized_gradients()
+        super().zero_grad(set_to_none)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    # What a plugin's subclass overrides, for the optimizer wrapper and the checkpoint code to call.
+
+    def _reshard(self) -> None:
+        """Drops gathered copies of the weights, so that the modules show the ones that the optimizer updates."""
+
+    def _require_synchronized_gradients(self) -> None:
+        """Raises if the last backward ran under no_sync."""
+
+    def _drop_unsynchronized_gradients(self) -> None:
+        """Forgets what backward passes under no_sync have left outside `parameter.grad`."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.unwrap()) if "module" in self.__dict__.get("_modules", ()) else type(self)
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.unwrap(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name == "module" or name in self.__dict__ or hasattr(type(self), name)
+        if not is_ours and "module" in self._modules and hasattr(self.unwrap(), name):
+            setattr(self.unwrap(), name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+def unwrap_model(model: nn.Module) -> nn.Module:
+    """The user's model inside ours, DDP's and torch.compile's wrappers."""
+    while True:
+        if "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        elif isinstance(model, ModelWrapper):
+            model = model.unwrap()
+        elif isinstance(model, DistributedDataParallel):
+            model = model.module
+        else:
+            return model
+
+
+def find_wrapper(model: nn.Module) -> ModelWrapper | None:
+    return next((module for module in model.modules() if isinstance(module, ModelWrapper)), None)

@@ -1,0 +1,117 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import gradients
+from .loss_scale import LossScale
+from .model import ModelWrapper
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class OptimizerWrapper(Optimizer):
+    """Adds loss scaling and clipping by the norm over all ranks. Schedulers take it or the optimizer inside."""
+
+    def __init__(self, optim: Optimizer) -> None:
+        # Optimizer.__init__ isn't called: groups, state and hooks all stay with `optim`.
+        self.optim = optim
+        self._model: ModelWrapper | None = None
+        self._loss_scale: LossScale | None = None
+        self._unscaled = False
+        self._overflowed = False
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optim)
+
+    def unwrap(self) -> Optimizer:
+        return self.optim
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._loss_scale is not None:
+            if self._unscaled:
+                # Gradients that were clipped and not yet used go back to the units that new ones come in.
+                gradients.scale_gradients(self.parameters, torch.tensor(self._loss_scale.value))
+                self._unscaled = False
+            self._loss_scale.applied = self._loss_scale.value
+            loss = loss.float() * self._loss_scale.value
+        loss.backward(*args, **kwargs)
+
+    def clip_grad_by_value(self, clip_value: float) -> None:
+        self._finish_gradients()
+        for gradient in gradients.local_gradients(self.parameters):
+            gradient.clamp_(-clip_value, clip_value)
+
+    def clip_grad_by_norm(self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:
+        """Returns the norm of the whole model's gradient before clipping."""
+        if not float(norm_type) > 0:
+            raise ValueError(f"norm_type must be positive or inf, got {norm_type}.")
+        self._finish_gradients()
+        parameters = self.parameters
+        norm = gradients.global_norm(parameters, float(norm_type))
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(f"The gradient norm is non-finite ({norm.item()}), so it can't be clipped.")
+        if max_norm != math.inf:
+            gradients.scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Under loss scaling, every rank skips a step whose gradients overflowed on any."""
+        if self._loss_scale is not None and (args or kwargs.get("closure")):
+            raise ValueError("Loss scaling can't follow a closure. Use mixed_precision='bf16' or None.")
+        self._finish_gradients()
+        skipped = self._overflowed
+        if self._model is not None:
+            self._model._reshard()
+        result = None if skipped else self.optim.step(*args, **kwargs)
+        factor = 1.0 if self._loss_scale is None else self._loss_scale.update(skipped)
+        self._unscaled = self._overflowed = False
+        # Schedulers look for this on the optimizer that they were given, and warn without it.
+        self._opt_called = self.optim._opt_called = True  # type: ignore[attr-defined]
+        if self._model is not None and (fp8 := self._model.fp8_state) is not None:
+            fp8.finish_step(skipped)
+            if factor != 1.0:
+                fp8.rescale(factor)
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._unscaled = self._overflowed = False
+        if self._model is not None:
+            self._model._drop_unsynchronized_gradients()
+        self.optim.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optim.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optim.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optim.load_state_dict(state_dict)
+
+    def _finish_gradients(self) -> None:
+        if self._model is not None:
+            self._model._require_synchronized_gradients()
+        if self._loss_scale is not None and not self._unscaled:
+            gradients.scale_gradients(self.parameters, torch.tensor(1 / self._loss_scale.applied))
+            self._overflowed = not gradients.global_norm(self.parameters, math.inf).isfinite()
+            self._unscaled = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optim":
+            raise AttributeError(name)
+        return getattr(self.optim, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __repr__(self) -> str:
+        return f"OptimizerWrapper({self.optim!r})"

@@ -1,0 +1,114 @@
+"""Small messages between ranks: agreeing, sharing an error, and noticing that a rank never came."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+_side_groups: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
+_roll_calls: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
+
+
+class Peers:
+    """The ranks of `group`; with no group, this process alone.
+
+    Messages travel on a gloo group of their own, so they never wait for a GPU or get between training's collectives.
+    Two threads must not share a `channel`.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None, channel: str = "main") -> None:
+        if group is not None and dist.get_backend(group) == "fake":
+            # torch's stand-in for a large cluster has nobody at the other end.
+            group = None
+        self.group, self._channel = group, channel
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+
+    @property
+    def side_group(self) -> dist.ProcessGroup | None:
+        """Every rank must be present the first time that this is read."""
+        if self.group is None or self.size == 1:
+            return None
+        channels = _side_groups.setdefault(self.group, {})
+        if self._channel not in channels:
+            channels[self._channel] = dist.new_group(
+                dist.get_process_group_ranks(self.group),
+                timeout=self.group.get_group_store().timeout,
+                backend="gloo",
+                use_local_synchronization=self.size < dist.get_world_size(),
+            )
+        return channels[self._channel]
+
+    def gather(self, message: Any) -> list[Any]:
+        messages = [message] * self.size
+        if self.size > 1:
+            dist.all_gather_object(messages, message, self.side_group)
+        return messages
+
+    def gather_number(self, number: int) -> list[int]:
+        if self.size == 1:
+            return [number]
+        numbers = torch.empty(self.size, dtype=torch.int64, device="cpu")
+        dist.all_gather_single(numbers, torch.tensor([number], device="cpu"), self.side_group)
+        return numbers.tolist()
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether it is set on some rank."""
+        if self.size == 1 or not flags:
+            return flags
+        packed = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+        dist.all_reduce(packed, dist.ReduceOp.MAX, self.side_group)
+        return packed.bool().tolist()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on one rank it raises on all. Nothing in it may wait for another rank."""
+        try:
+            yield
+        except Exception as error:
+            self.gather(_sendable(error))
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                failure.add_note(f"This happened on rank {rank}.")
+                raise failure
+
+    def roll_call(self, action: str, patience: float) -> None:
+        """Raises unless every rank calls `action`. A failed call leaves the group usable.
+
+        Rank 0 waits `patience` seconds. The others wait as long as for a collective, because rank 0 is often
+        busy with work of its own.
+        """
+        if self.group is None or self.size == 1:
+            return
+        store = self.group.get_group_store()
+        # A rank that missed a failed call doesn't know of it, so calls are numbered by successes.
+        key = f"colossal_lite/roll_call/{_roll_calls.get(self.group, 0)}"
+        patience = patience if self.rank == 0 else max(patience, store.timeout.total_seconds())
+        deadline, pause = time.monotonic() + patience, 1e-4
+        present = store.add(key, 1)
+        while present < self.size:
+            # Withdrawing succeeds only if nobody has arrived since the last look.
+            if time.monotonic() > deadline:
+                fewer = str(present - 1).encode()
+                if store.compare_set(key, str(present), fewer.decode()) == fewer:
+                    raise RuntimeError(
+                        f"Every rank must call {action}(), but only {present} of {self.size} did within "
+                        f"{patience:g} s. Move it out of any `if rank == 0`; if the others are only slow, raise "
+                        "booster.checkpoint_io.arrival_timeout."
+                    )
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+            present = store.add(key, 0)
+        _roll_calls[self.group] = _roll_calls.get(self.group, 0) + 1
+
+
+def _sendable(error: Exception) -> Exception:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")

@@ -1,0 +1,8 @@
+"""A plugin decides how a model is spread over the ranks. The choice changes speed and memory, never the result."""
+
+from .base import DPPluginBase, Plugin
+from .ddp import TorchDDPPlugin
+from .fsdp import TorchFSDPPlugin
+from .fsdp_qlora import FSDPQLoRAPlugin
+
+__all__ = ["DPPluginBase", "FSDPQLoRAPlugin", "Plugin", "TorchDDPPlugin", "TorchFSDPPlugin"]

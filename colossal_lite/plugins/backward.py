@@ -1,0 +1,88 @@
+"""What DDP and FSDP leave undone at the end of a backward pass, however it was started."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..interface import ModelWrapper
+from ..peers import Peers
+
+
+class BackwardWatcher:
+    """Calls `on_start()` as a backward pass enters the model, and `on_end(used)` with the parameters it reached."""
+
+    def __init__(self, on_start: Callable[[], None], on_end: Callable[[set[str]], None]) -> None:
+        self._on_start, self._on_end = on_start, on_end
+        self._used: set[str] = set()
+        self._running = False
+
+    def watch_parameter(self, name: str, parameter: Tensor) -> None:
+        parameter.register_post_accumulate_grad_hook(functools.partial(self._mark, name))
+
+    def watch_outputs(self, outputs: Any) -> None:
+        # Started from the outputs, the callback belongs to the outermost pass even under reentrant checkpointing.
+        self._running = False
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(self._start)
+
+    def _mark(self, name: str, _: Tensor) -> None:
+        self._start()
+        self._used.add(name)
+
+    def _start(self, *_: Tensor) -> None:
+        if not self._running:
+            self._running, self._used = True, set()
+            self._on_start()
+            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        try:
+            # torch.autograd.grad() passes through without giving any parameter a gradient.
+            if self._used:
+                self._on_end(set(self._used))
+        finally:
+            self._running = False
+
+
+class DataParallelModel(ModelWrapper):
+    def __init__(self, module: nn.Module, peers: Peers, share_statistics: bool = True) -> None:
+        super().__init__(module)
+        self._peers = peers
+        self._unsynchronized = False
+        self._norms = [
+            norm
+            for norm in module.modules()
+            if share_statistics and getattr(norm, "track_running_stats", False) and type(norm) is not nn.SyncBatchNorm
+        ]
+
+    def _require_synchronized_gradients(self) -> None:
+        if self._unsynchronized:
+            raise RuntimeError(
+                "The last backward ran under no_sync(), so each rank has its own gradients. Run the last micro-batch "
+                "of a step outside no_sync()."
+            )
+
+    def _drop_unsynchronized_gradients(self) -> None:
+        self._unsynchronized = False
+
+    def _complete_gradients(self, has_gradient: dict[nn.Parameter, bool], unreduced: Iterable[nn.Parameter]) -> None:
+        """Averages the `unreduced`, and takes the gradient from parameters that no rank used, as in one process."""
+        self._unsynchronized = False
+        used = dict(zip(has_gradient, self._peers.any(list(has_gradient.values())), strict=True))
+        for parameter in (parameter for parameter, is_used in used.items() if not is_used):
+            parameter.grad = None
+        if self._peers.size == 1:
+            return
+        for parameter in (parameter for parameter in unreduced if used.get(parameter)):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad.div_(self._peers.size), group=self._peers.group)
+        # So that every rank evaluates, and saves, the same model.
+        for statistic in (buffer for norm in self._norms if norm.training for buffer in norm.buffers(recurse=False)):
+            dist.broadcast(statistic, group=self._peers.group, group_src=0)

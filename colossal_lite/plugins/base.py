@@ -1,0 +1,155 @@
+"""The plugins' base classes. Every method has a default, so a new plugin overrides only what it changes."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from ..accelerator import get_accelerator
+from ..checkpoint_io import CheckpointIO, GeneralCheckpointIO
+from ..cluster import require_launch
+from ..interface import ModelWrapper, OptimizerWrapper
+from ..quantization import BnbQuantizationConfig, FP8Config
+from ..quantization.convert import quantized_layers
+from .loader import ResumableLoader
+
+Configured = tuple[Any, Any, Any, Any, Any]
+
+
+class Plugin:
+    # Whether configure() itself moves the weights to their device and dtype.
+    _places_weights = False
+
+    def configure(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        criterion: Callable[..., Any] | None = None,
+        dataloader: DataLoader | None = None,
+        lr_scheduler: Any = None,
+    ) -> Configured:
+        """Returns the five, wrapped as needed. Booster wraps a model or optimizer that comes back bare."""
+        return model, optimizer, criterion, dataloader, lr_scheduler
+
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return GeneralCheckpointIO()
+
+    def no_sync(self, model: nn.Module, optimizer: OptimizerWrapper | None = None) -> AbstractContextManager[Any]:
+        inner = model.module if type(model) is ModelWrapper else model
+        return getattr(inner, "no_sync", nullcontext)()
+
+    def enable_lora(
+        self,
+        model: nn.Module,
+        pretrained_dir: str | os.PathLike[str] | None = None,
+        lora_config: Any = None,
+        bnb_quantization_config: BnbQuantizationConfig | None = None,
+    ) -> nn.Module:
+        # peft takes seconds to import.
+        from ..transforms.lora import add_lora
+
+        model = add_lora(model, pretrained_dir, lora_config, bnb_quantization_config)
+        if not self._places_weights:
+            for layer in quantized_layers(model).values():
+                layer.quantize_now()
+        return model
+
+    def support_no_sync(self) -> bool:
+        return True
+
+    def support_lora(self) -> bool:
+        return True
+
+    def control_precision(self) -> bool:
+        return False
+
+    def control_device(self) -> bool:
+        return self._places_weights
+
+    def control_checkpoint_io(self) -> bool:
+        return True
+
+    def supported_precisions(self) -> list[str]:
+        return ["fp16", "bf16", "fp32"]
+
+    def supported_devices(self) -> list[str]:
+        return ["cuda", "cpu"]
+
+    def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
+        """Checks, and swaps of modules, that have to come before Booster wraps the modules' methods."""
+        return model
+
+
+class DPPluginBase(Plugin):
+    """A plugin under which each rank trains on its own part of the data."""
+
+    _group: dist.ProcessGroup | None = None
+
+    def __init__(self) -> None:
+        require_launch(type(self).__name__)
+        self.rank, self.world_size = self._process_group.rank(), self._process_group.size()
+
+    @property
+    def _process_group(self) -> dist.ProcessGroup:
+        return self._group or dist.group.WORLD  # type: ignore[return-value]
+
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return CheckpointIO(self._process_group)
+
+    def prepare_dataloader(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int = 1024,
+        drop_last: bool = False,
+        pin_memory: bool = False,
+        num_workers: int = 0,
+        distributed_sampler_cls: type | None = None,
+        *,
+        evaluation: bool = False,
+        **kwargs: Any,
+    ) -> DataLoader:
+        """A loader of `batch_size` samples a rank, which moves to the next epoch by itself and can be checkpointed.
+
+        For training, a few samples repeat so that all ranks get as many batches. With `evaluation=True` none does.
+        """
+        if evaluation and (drop_last or distributed_sampler_cls):
+            raise ValueError("evaluation=True gives each sample once: leave out drop_last and distributed_sampler_cls.")
+        return ResumableLoader(
+            dataset,
+            rank=self.rank,
+            world_size=self.world_size,
+            shuffle=shuffle,
+            seed=seed,
+            sampler_class=distributed_sampler_cls,
+            after_uneven_epoch=self._wait_for_longer_ranks if evaluation else None,
+            batch_size=batch_size,
+            drop_last=drop_last,
+            pin_memory=pin_memory,
+            num_workers=num_workers,
+            **kwargs,
+        )
+
+    def _wait_for_longer_ranks(self) -> None:
+        """Called by a rank that has run out of evaluation batches."""
+
+    def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
+        # SyncBatchNorm has no CPU kernel.
+        if self._places_weights and self.world_size > 1 and get_accelerator().name == "cuda":
+            return nn.SyncBatchNorm.convert_sync_batchnorm(model, self._process_group)
+        return model
+
+
+def fp8_config(fp8_communication: bool | FP8Config) -> FP8Config | None:
+    if isinstance(fp8_communication, FP8Config):
+        return fp8_communication
+    if not isinstance(fp8_communication, bool):
+        raise TypeError(f"fp8_communication takes True, False or an FP8Config, got {fp8_communication!r}.")
+    return FP8Config() if fp8_communication else None

@@ -1,0 +1,126 @@
+"""Every rank holds the whole model, and gradients are averaged."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from ..accelerator import get_accelerator
+from ..interface import ModelWrapper, OptimizerWrapper
+from ..peers import Peers
+from ..quantization import FP8Config
+from ..quantization.fp8.attach import attach_to_ddp
+from .backward import BackwardWatcher, DataParallelModel
+from .base import Configured, DPPluginBase, fp8_config
+from .optimizer_swap import optimizer_following
+from .placement import Placement
+
+
+class TorchDDPPlugin(DPPluginBase):
+    """The arguments are `DistributedDataParallel`'s. `check_reduction` has no effect there either."""
+
+    _places_weights = True
+
+    def __init__(
+        self,
+        broadcast_buffers: bool = True,
+        bucket_cap_mb: int = 25,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        fp8_communication: bool | FP8Config = False,
+    ) -> None:
+        super().__init__()
+        self._options: dict[str, Any] = {
+            "broadcast_buffers": broadcast_buffers,
+            "bucket_cap_mb": bucket_cap_mb,
+            "find_unused_parameters": find_unused_parameters,
+            "gradient_as_bucket_view": gradient_as_bucket_view,
+            "static_graph": static_graph,
+        }
+        self._fp8 = fp8_config(fp8_communication)
+
+    def configure(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        criterion: Callable[..., Any] | None = None,
+        dataloader: DataLoader | None = None,
+        lr_scheduler: Any = None,
+    ) -> Configured:
+        peers = Peers(self._process_group)
+        with optimizer_following(model, optimizer):
+            Placement(model, peers).place_whole(share_buffers=self._options["broadcast_buffers"])
+        # DDP refuses a model with nothing to train, such as a frozen reference.
+        wrapped = ModelWrapper(model)
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            device = get_accelerator().get_current_device()
+            device_ids = [device] if device.type == "cuda" else None
+            ddp = DistributedDataParallel(
+                model, device_ids, process_group=peers.group, init_sync=False, **self._options
+            )
+            ddp.training = model.training
+            wrapped = DDPModel(ddp, peers)
+            if self._fp8 is not None:
+                wrapped.fp8_state = attach_to_ddp(ddp, self._fp8)
+        return wrapped, optimizer and OptimizerWrapper(optimizer), criterion, dataloader, lr_scheduler
+
+
+class DDPModel(DataParallelModel):
+    module: DistributedDataParallel
+
+    def __init__(self, ddp: DistributedDataParallel, peers: Peers) -> None:
+        super().__init__(ddp, peers, share_statistics=ddp.broadcast_buffers)
+        self._named = dict(ddp.module.named_parameters())
+        self._reduced_by_ddp = {name for name, parameter in self._named.items() if parameter.requires_grad}
+        self._ddp_expects_backward = False
+        self._watcher = BackwardWatcher(lambda: None, self._after_backward)
+        for name in self._reduced_by_ddp:
+            self._watcher.watch_parameter(name, self._named[name])
+        ddp.register_forward_hook(self._after_forward)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        # DDP's forward may broadcast buffers, which would hang ranks that evaluate different numbers of batches.
+        if self.module.device_ids:
+            (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, self.module.device, False)
+        return self.module.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.module.no_sync()
+
+    def _after_forward(self, ddp: nn.Module, _: Any, outputs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._ddp_expects_backward |= self.module.require_backward_grad_sync
+            self._watcher.watch_outputs(outputs)
+
+    def _after_backward(self, used: set[str]) -> None:
+        ddp, ddp_reduces, self._ddp_expects_backward = self.module, self._ddp_expects_backward, False
+        if not ddp_reduces and not ddp.require_backward_grad_sync:
+            self._unsynchronized = True
+            return
+        reduced = self._reduced_by_ddp if ddp_reduces else set()
+        # DDP reduces neither a second backward after one forward, nor a parameter that was unfrozen after boost().
+        unreduced = [p for name, p in self._named.items() if p.requires_grad and name not in reduced]
+        has_gradient = {parameter: parameter.grad is not None for parameter in unreduced}
+        if not (ddp.find_unused_parameters or ddp.static_graph):
+            has_gradient |= {p: p.grad is not None for name, p in self._named.items() if name in reduced}
+            _send_zero_gradients([self._named[name] for name in reduced - used])
+        self._complete_gradients(has_gradient, unreduced)
+
+
+def _send_zero_gradients(parameters: list[nn.Parameter]) -> None:
+    """DDP waits for every parameter, so a rank that took another branch would leave the others hanging."""
+    if not parameters:
+        return
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    torch.autograd.backward(parameters, [parameter.new_zeros(()).expand_as(parameter) for parameter in parameters])
+    for parameter in frozen:
+        parameter.requires_grad_(False)

@@ -1,0 +1,83 @@
+"""Translates FSDP1's option objects, which ColossalAI scripts pass, to FSDP2's."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffload,
+    CPUOffloadPolicy,
+    MixedPrecision,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    ShardingStrategy,
+)
+
+from ..accelerator import get_accelerator
+from ..peers import Peers
+
+
+def offload_policy(cpu_offload: Any) -> OffloadPolicy:
+    if isinstance(cpu_offload, OffloadPolicy):
+        return cpu_offload
+    if isinstance(cpu_offload, CPUOffload):
+        cpu_offload = cpu_offload.offload_params
+    if not isinstance(cpu_offload, bool | None):
+        raise TypeError(f"cpu_offload takes a bool or a CPUOffload, got {cpu_offload!r}.")
+    return CPUOffloadPolicy(pin_memory=get_accelerator().name == "cuda") if cpu_offload else OffloadPolicy()
+
+
+def precision_policy(mixed_precision: Any) -> MixedPrecisionPolicy:
+    if mixed_precision is None or isinstance(mixed_precision, MixedPrecisionPolicy):
+        return mixed_precision or MixedPrecisionPolicy()
+    if not isinstance(mixed_precision, MixedPrecision):
+        raise TypeError(
+            f"The plugin's mixed_precision takes FSDP's MixedPrecision, got {mixed_precision!r}. "
+            "'bf16', 'fp16' and 'auto' go to Booster(mixed_precision=...)."
+        )
+    if mixed_precision.keep_low_precision_grads:
+        raise ValueError("FSDP2 keeps gradients in the parameters' dtype. Leave out keep_low_precision_grads.")
+    casts_inputs = mixed_precision.cast_forward_inputs or mixed_precision.cast_root_forward_inputs
+    return MixedPrecisionPolicy(mixed_precision.param_dtype, mixed_precision.reduce_dtype, None, casts_inputs)
+
+
+def keeps_gathered(strategy: Any) -> bool:
+    return strategy in (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy._HYBRID_SHARD_ZERO2)
+
+
+def resolve_shard_size(strategy: Any, shard_size: int | None, ranks: int) -> int:
+    if not isinstance(strategy, ShardingStrategy | None):
+        raise TypeError(f"sharding_strategy takes torch's ShardingStrategy, got {strategy!r}.")
+    if strategy in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2):
+        ranks_per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or ranks
+        implied = min(ranks_per_host, ranks) if shard_size is None else shard_size
+    elif strategy is None:
+        implied = ranks if shard_size is None else shard_size
+    else:
+        implied = 1 if strategy is ShardingStrategy.NO_SHARD else ranks
+    if shard_size not in (None, implied):
+        raise ValueError(f"shard_size={shard_size} contradicts sharding_strategy={strategy}. Pass one of them.")
+    if not isinstance(implied, int) or implied < 1 or ranks % implied:
+        raise ValueError(f"shard_size must divide the {ranks} ranks, got {implied!r}.")
+    return implied
+
+
+def build_mesh(process_group: Any, shard_size: int) -> DeviceMesh:
+    device_type, names = get_accelerator().name, ("replicate", "shard")
+    if isinstance(process_group, tuple):
+        shard, replicate = process_group
+        ranks = torch.tensor(Peers(replicate).gather(dist.get_process_group_ranks(shard)), device="cpu")
+        return DeviceMesh.from_group([replicate, shard], device_type, ranks, mesh_dim_names=names)
+    group = process_group or dist.group.WORLD
+    if shard_size == dist.get_world_size(group):
+        return DeviceMesh.from_group(group, device_type, mesh_dim_names=names[1:])
+    if group is not dist.group.WORLD:
+        raise ValueError("For hybrid sharding on your own groups, pass process_group=(shard_group, replicate_group).")
+    mesh = init_device_mesh(device_type, (dist.get_world_size() // shard_size, shard_size), mesh_dim_names=names)
+    for subgroup in mesh.get_all_groups():
+        # New groups start with torch's default, not with the timeout given to launch().
+        if dist.get_backend(subgroup) != "fake":
+            subgroup.set_timeout(group.get_group_store().timeout)
+    return mesh

@@ -1,0 +1,109 @@
+"""A DataLoader that keeps its own epoch and place."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+
+class _EachSampleOnce(DistributedSampler):
+    def __init__(self, dataset: Any, **kwargs: Any) -> None:
+        super().__init__(dataset, **kwargs)
+        self.total_size = len(dataset)
+        self.num_samples = len(range(self.rank, self.total_size, self.num_replicas))
+
+
+class _Resumable:
+    """Mixed into the sampler's class."""
+
+    epoch = 0
+    skipped = 0
+    epoch_is_fresh = True
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(super(), "set_epoch"):
+            super().set_epoch(epoch)  # type: ignore[misc]
+        self.epoch, self.epoch_is_fresh = epoch, True
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(super().__iter__(), self.skipped, None)  # type: ignore[misc]
+
+
+class ResumableLoader(DataLoader):
+    """Its place counts samples over all ranks, so it holds for any rank count."""
+
+    sampler: Any
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        rank: int,
+        world_size: int,
+        shuffle: bool,
+        seed: int,
+        sampler_class: type | None,
+        after_uneven_epoch: Callable[[], None] | None,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset):
+            raise TypeError("prepare_dataloader() needs a dataset with indices. Split a stream by rank yourself.")
+        base = sampler_class or (DistributedSampler if after_uneven_epoch is None else _EachSampleOnce)
+        accepted = inspect.signature(base).parameters
+        extras = {"seed": seed, "drop_last": options["drop_last"]}
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+            extras = {name: value for name, value in extras.items() if name in accepted}
+        sampler = type(base.__name__, (_Resumable, base), {})(
+            dataset, num_replicas=world_size, rank=rank, shuffle=shuffle, **extras
+        )
+        # Without a generator of its own, starting an epoch would draw from the one that dropout uses.
+        self._worker_seeds = None if options.get("generator") else options.setdefault("generator", torch.Generator())
+        super().__init__(dataset, sampler=sampler, **options)
+        self._rank, self._world_size, self._seed, self._shuffle = rank, world_size, seed, shuffle
+        self._after_uneven_epoch = after_uneven_epoch
+        self._place = (0, 0)  # epoch, and samples handed out in it
+        self._resuming = False
+
+    def state_dict(self) -> dict[str, Any]:
+        epoch, samples = self._place
+        restarts = self.sampler.epoch_is_fresh and not (self._resuming and self.sampler.epoch == epoch)
+        return {"epoch": self.sampler.epoch, "samples": 0 if restarts else samples, "order": self._order()}
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        if state["order"] != self._order():
+            raise ValueError(
+                f"The saved loader had {state['order']}, but this one has {self._order()}, so its place means "
+                "nothing here. Use the same data, or load without the dataloader."
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.check_state_dict(state)
+        self.sampler.set_epoch(state["epoch"])
+        self._place, self._resuming = (state["epoch"], state["samples"]), True
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if not self.sampler.epoch_is_fresh:
+            self.sampler.set_epoch(self.sampler.epoch + 1)
+        epoch, samples = self.sampler.epoch, self.state_dict()["samples"]
+        self._place, self._resuming, self.sampler.epoch_is_fresh = (epoch, samples), False, False
+        if self._worker_seeds is not None:
+            self._worker_seeds.manual_seed(hash((self._seed, epoch, self._rank)) % 2**63)
+        batch_size, done = self.batch_size or 1, samples // self._world_size
+        # Workers have random states of their own, which only loading the same batches again can restore.
+        replayed = done // batch_size if self.num_workers and done % batch_size == 0 else 0
+        self.sampler.skipped = done - replayed * batch_size
+        for batch in islice(super().__iter__(), replayed, None):
+            samples += batch_size * self._world_size
+            self._place = (epoch, samples)
+            yield batch
+        self.sampler.skipped = 0
+        if not self.sampler.epoch_is_fresh:
+            self.sampler.set_epoch(epoch + 1)
+        if self._after_uneven_epoch is not None:
+            self._after_uneven_epoch()
+
+    def _order(self) -> dict[str, Any]:
+        return {"size": len(self.dataset), "shuffle": self._shuffle, "seed": self._seed}  # type: ignore[arg-type]

@@ -1,0 +1,57 @@
+"""Models that were built on the meta device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import shards
+from ..quantization.layers import QuantizedLinear
+from ..transforms.structure import is_pretrained_model, outermost
+
+
+class UnfilledGuard:
+    """Refuses to run a model that was built on the meta device until each of its tensors has been written to."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        versions = self._current(model)
+        self._versions = {name: versions[name] for name in names}
+        self._handle = model.register_forward_pre_hook(self._check, prepend=True)
+
+    @staticmethod
+    def _current(model: nn.Module) -> dict[str, tuple[int, int]]:
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        return {name: (tensor._version, shards.local(tensor)._version) for name, tensor in tensors}
+
+    def _check(self, model: nn.Module, _: Any) -> None:
+        if empty := [name for name, version in self._current(model).items() if self._versions.get(name) == version]:
+            raise RuntimeError(
+                f"The model was built on the meta device, and {len(empty)} of its tensors have no values yet, such as "
+                f"{empty[0]}. Call booster.load_model() after boost(), or give the plugin a param_init_fn."
+            )
+        self._handle.remove()
+
+
+def initialize_meta_modules(model: nn.Module, initialize: Callable[[nn.Module], None]) -> None:
+    for module in model.modules():
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        if any(tensor.is_meta for tensor in tensors) and not isinstance(module, QuantizedLinear):
+            initialize(module)
+
+
+def compute_buffers_left_on_meta(model: nn.Module) -> None:
+    """No file holds a non-persistent buffer, such as the rotary frequencies, but a Hugging Face model can make them."""
+    for pretrained in outermost(model, is_pretrained_model):
+        for module in pretrained.modules():
+            unsaved = [n for n in module._non_persistent_buffers_set if getattr(getattr(module, n), "is_meta", False)]
+            for name in unsaved:
+                setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
+            if unsaved:
+                pretrained._init_weights(module)  # type: ignore[operator]
+            for name in unsaved:
+                if getattr(module, name)._version == 0:
+                    raise ValueError(
+                        f"{type(module).__name__}.{name} is on the meta device and no checkpoint holds it. Build the "
+                        "model under accelerate.init_empty_weights(), which keeps buffers real."
+                    )

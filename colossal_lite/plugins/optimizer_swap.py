@@ -1,0 +1,60 @@
+"""Keeps an optimizer that was built before `boost` on the model's parameters, with its class, groups and scheduler."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from .. import shards
+from ..interface.optimizer import parameters_of
+from ..optim.adapt import adapt_optimizer
+
+
+@contextmanager
+def optimizer_following(model: nn.Module, optimizer: Optimizer | None) -> Iterator[None]:
+    """The block may replace the model's parameters; the optimizer then gets the new ones of the same names."""
+    if optimizer is None:
+        yield
+        return
+    in_optimizer = set(parameters_of(optimizer))
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p in in_optimizer}
+    state = optimizer.state_dict() if optimizer.state else None
+    yield
+    current = dict(model.named_parameters())
+    for group in optimizer.param_groups:
+        group["params"][:] = [current[names[old]] if old in names else old for old in group["params"]]
+        is_sharded = {isinstance(parameter, DTensor) for parameter in group["params"] if parameter.requires_grad}
+        if len(is_sharded) > 1:
+            # torch's multi-tensor kernels refuse a list that mixes the two kinds.
+            group.update({option: False for option in ("foreach", "fused") if option in group})
+    optimizer.state.clear()
+    adapt_optimizer(optimizer, {old: current[name] for old, name in names.items()})
+    if hasattr(optimizer, "parameter_names"):
+        optimizer.parameter_names = {parameter: name for name, parameter in current.items()}
+    if state is not None:
+        held = parameters_of(optimizer)
+        state["state"] = {
+            index: {key: shards.follow_parameter(held[index], value) for key, value in entries.items()}
+            for index, entries in state["state"].items()
+        }
+        optimizer.load_state_dict(state)
+
+
+def require_trainable_parameters(model: nn.Module, optimizer: Optimizer) -> None:
+    known = set(model.parameters())
+    trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+    strangers = sum(parameter not in known for parameter in trainable)
+    if strangers == len(trainable):
+        raise ValueError(
+            "The optimizer holds none of the model's trainable parameters. Build it from this model, after "
+            "enable_lora() and before boost()."
+        )
+    if strangers:
+        warnings.warn(
+            f"{strangers} of the optimizer's parameters aren't in the model, so their gradients won't be averaged over "
+            "the ranks. Make them part of the model.",
+            stacklevel=4,
+        )

@@ -1,0 +1,191 @@
+"""Chooses a model's layers to quantize, and swaps them."""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from .config import BnbQuantizationConfig
+from .formats import WeightFormat, pack_nested_scales
+from .layers import Linear4bit, Linear8bit, QuantizedLinear
+
+_BLOCK_4BIT = 64
+# Below this share of the model, skipped convolutions and the like aren't worth a warning.
+_NOTABLE_SHARE = 0.01
+
+
+def quantize_model(model: nn.Module, bnb_quantization_config: BnbQuantizationConfig) -> nn.Module:
+    """Quantizes the linear layers in place, except the output head and tied weights. Returns `model`."""
+    require_config(bnb_quantization_config)
+    adopt_bitsandbytes_layers(model)
+    replace_layers(model, choose_layers(model, bnb_quantization_config), bnb_quantization_config)
+    for layer in quantized_layers(model).values():
+        layer.quantize_now()
+    return model
+
+
+def require_config(config: object) -> None:
+    if not isinstance(config, BnbQuantizationConfig):
+        raise TypeError(
+            f"Expected colossal_lite.quantization.BnbQuantizationConfig, got {type(config).__name__}. "
+            "transformers' BitsAndBytesConfig goes to from_pretrained()."
+        )
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+
+
+def is_transposed_linear(module: nn.Module) -> bool:
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module) is utilities.Conv1D
+
+
+def choose_layers(model: nn.Module, config: BnbQuantizationConfig) -> set[nn.Module]:
+    modules = dict(model.named_modules())
+    for option in ("skip_modules", "keep_in_fp32_modules"):
+        for wanted in getattr(config, option) or ():
+            if not any(is_named(name, [wanted]) for name in modules):
+                warnings.warn(f"{option} names {wanted!r}, but the model has no such module.", stacklevel=3)
+    skipped = [*(config.skip_modules or ()), *(config.keep_in_fp32_modules or ())]
+    skipped += getattr(model, "_keep_in_fp32_modules", None) or ()
+    uses = Counter(parameter for module in modules.values() for parameter in module.parameters(recurse=False))
+    heads = _output_heads(model, guess=config.skip_modules is None)
+    # Subclasses of Linear may compute something else, and are left alone.
+    return {
+        module
+        for name, module in modules.items()
+        if name
+        and (type(module) is nn.Linear or is_transposed_linear(module))
+        and module not in heads
+        and uses[module.get_parameter("weight")] == 1
+        and not is_named(name, skipped)
+    }
+
+
+def replace_layers(model: nn.Module, chosen: set[nn.Module], config: BnbQuantizationConfig) -> None:
+    """Swaps the `chosen` layers for quantized ones, which make their codes on first use."""
+    swap_modules(model, {layer: _quantized_version(layer, config) for layer in chosen})
+    kept_wide = config.keep_in_fp32_modules or ()
+    for name, module in model.named_modules():
+        dtype = torch.float32 if is_named(name, kept_wide) else config.torch_dtype
+        if isinstance(dtype, torch.dtype) and not getattr(module, "travels_exactly", False):
+            if isinstance(module, QuantizedLinear):
+                module.weight_dtype = dtype
+            for parameter in module.parameters(recurse=False):
+                if parameter.is_floating_point() and "lora_" not in name:
+                    parameter.data = parameter.data.to(dtype)
+    _warn_of_what_stayed_dense(model)
+
+
+def adopt_bitsandbytes_layers(model: nn.Module) -> None:
+    """Swaps bitsandbytes' layers, whose scales can't be sharded, for ours with the same codes."""
+    bnb = sys.modules.get("bitsandbytes")
+    if bnb is not None:
+        adopted = {layer: _adopt_4bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear4bit)}
+        adopted |= {layer: _adopt_8bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear8bitLt)}
+        swap_modules(model, dict(adopted))
+
+
+def dense_version(layer: QuantizedLinear) -> nn.Linear:
+    dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
+    dense.weight, dense.bias = nn.Parameter(layer.dequantize()), layer.bias
+    return dense
+
+
+def swap_modules(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            model.set_submodule(name, replacements[module].train(module.training))
+
+
+def is_named(path: str, names: Iterable[str]) -> bool:
+    """Whether the module at `path`, or one around it, has one of the (possibly dotted) `names`."""
+    return any(f".{name}." in f".{path}." for name in names)
+
+
+def _output_heads(model: nn.Module, guess: bool) -> set[nn.Module]:
+    is_pretrained = hasattr(model, "get_output_embeddings")
+    heads = {model.get_output_embeddings()} if is_pretrained else set()  # type: ignore[operator]
+    if guess or is_pretrained:
+        heads.update([module for module in model.modules() if list(module.parameters(recurse=False))][-1:])
+    return heads
+
+
+def _quantized_version(layer: nn.Module, config: BnbQuantizationConfig) -> QuantizedLinear:
+    transposed = is_transposed_linear(layer)
+    weight = layer.get_parameter("weight").detach()
+    weight = weight.T if transposed else weight
+    rows, columns = weight.shape
+    bias = getattr(layer, "bias", None)
+    quantized: QuantizedLinear
+    if config.load_in_8bit:
+        quantized = Linear8bit(weight, bias, WeightFormat("int8", rows, columns, block=columns), None)
+    else:
+        stored_as = WeightFormat(
+            config.bnb_4bit_quant_type, rows, columns, _BLOCK_4BIT, bool(config.bnb_4bit_use_double_quant)
+        )
+        compute_dtype = config.bnb_4bit_compute_dtype
+        quantized = Linear4bit(weight, bias, stored_as, None if isinstance(compute_dtype, str) else compute_dtype)
+    quantized.replaces_transposed = transposed
+    return quantized
+
+
+def _adopt_4bit(layer: nn.Module) -> nn.Module:
+    state = getattr(layer.weight, "quant_state", None)
+    if state is None:
+        raise ValueError("A bitsandbytes Linear4bit isn't quantized yet. Move the model to its device first.")
+    if getattr(state, "packing_format_for_cpu", False):
+        raise ValueError(
+            "bitsandbytes has repacked this model for CPU inference, which rounds its scales. Load it again, "
+            "and call enable_lora() before running it in eval mode."
+        )
+    stored_as = WeightFormat(state.quant_type, state.shape[0], state.shape[1], state.blocksize, state.nested)
+    if state.nested:
+        scales = pack_nested_scales(
+            torch.as_tensor(state.offset).to(state.absmax.device), state.state2.absmax, state.absmax
+        )
+    else:
+        scales = state.absmax.float().view(torch.int32)
+    source = torch.empty(state.shape, dtype=state.dtype, device="meta")
+    adopted = Linear4bit(source, layer.bias, stored_as, layer.compute_dtype)  # type: ignore[arg-type]
+    adopted.take_codes(layer.get_parameter("weight").data.reshape(-1).view(torch.uint8), scales)
+    return adopted
+
+
+def _adopt_8bit(layer: nn.Module) -> nn.Module:
+    codes = layer.get_parameter("weight")
+    # bitsandbytes moves the scales from the weight to the layer's state in the first forward.
+    scales = getattr(codes, "SCB", None)
+    scales = getattr(layer.state, "SCB", None) if scales is None else scales
+    if scales is None or codes.dtype != torch.int8:
+        raise ValueError("A bitsandbytes Linear8bitLt holds no int8 weight. Load it with has_fp16_weights=False.")
+    rows, columns = codes.shape
+    bias = getattr(layer, "bias", None)
+    source = torch.empty(rows, columns, dtype=torch.float32 if bias is None else bias.dtype, device="meta")
+    adopted = Linear8bit(source, bias, WeightFormat("int8", rows, columns, block=columns), None)
+    adopted.take_codes(codes.data.reshape(-1), scales.float().view(torch.int32))
+    return adopted
+
+
+def _warn_of_what_stayed_dense(model: nn.Module) -> None:
+    layers = quantized_layers(model).values()
+    if not layers:
+        warnings.warn(
+            "No layer was quantized: the model has no nn.Linear besides its output head, tied weights and "
+            "skip_modules. Pass skip_modules=[] to quantize a plain module's last layer too.",
+            stacklevel=4,
+        )
+    floats = {name: parameter for name, parameter in model.named_parameters() if parameter.is_floating_point()}
+    stacked = {name: parameter.numel() for name, parameter in floats.items() if parameter.ndim > 2}
+    total = sum(map(torch.numel, floats.values())) + sum(layer.in_features * layer.out_features for layer in layers)
+    if (share := sum(stacked.values()) / max(total, 1)) >= _NOTABLE_SHARE:
+        names = ", ".join(list(stacked)[:3]) + (f" and {len(stacked) - 3} more" if len(stacked) > 3 else "")
+        warnings.warn(
+            f"{share:.0%} of the model's weights were not quantized, because they have more than two dimensions "
+            f"(stacked experts or convolutions): {names}.",
+            stacklevel=4,
+        )

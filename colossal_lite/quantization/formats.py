@@ -1,0 +1,145 @@
+"""How a weight matrix is stored as flat codes and scales. The numbers are bitsandbytes'.
+
+Scales are fp32 values viewed as int32, so that neither mixed precision nor `model.to(dtype)` can round them.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..shards import chunk_rows
+
+_NESTED_BLOCK = 256
+# Quantizing needs some 20 bytes of scratch a weight, so it goes piece by piece.
+_PIECE = {"cpu": 1 << 18, "cuda": 1 << 26}
+
+
+@functools.cache
+def _bitsandbytes():  # type: ignore[no-untyped-def]
+    # Imported on first use: it takes seconds, and most of the library doesn't need it.
+    import bitsandbytes.functional
+
+    return bitsandbytes.functional
+
+
+@functools.cache
+def _dynamic_map(device: torch.device) -> Tensor:
+    with torch.inference_mode(False), torch.device("cpu"):
+        return _bitsandbytes().create_dynamic_map().to(device)
+
+
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    kind: str  # nf4, fp4 or int8
+    rows: int
+    columns: int
+    block: int  # weights that share a scale
+    nested: bool = False  # double quantization: the scales are 8-bit codes themselves
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.int8 if self.kind == "int8" else torch.uint8
+
+    @property
+    def weights_per_code(self) -> int:
+        return 1 if self.kind == "int8" else 2
+
+    @property
+    def block_count(self) -> int:
+        return _ceil_div(self.rows * self.columns, self.block)
+
+    @property
+    def code_count(self) -> int:
+        return _ceil_div(self.rows * self.columns, self.weights_per_code)
+
+    @property
+    def scale_count(self) -> int:
+        blocks = self.block_count
+        return 1 + _ceil_div(blocks, _NESTED_BLOCK) + _ceil_div(blocks, 4) if self.nested else blocks
+
+    def encode(
+        self, weight: Tensor, device: torch.device, group: dist.ProcessGroup | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Codes and scales, computed on `device`. With a `group`, each rank reads and makes only its own shard."""
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        own = chunk_rows(self.code_count, rank, ranks)
+        codes_per_block = self.block // self.weights_per_code
+        first, end = own.start // codes_per_block, _ceil_div(own.stop, codes_per_block)
+        codes = torch.empty(own.stop - own.start, dtype=self.code_dtype, device=device)
+        absmax = torch.zeros(self.block_count, dtype=torch.float32, device=device)
+        blocks_per_piece = max(_PIECE[device.type] // self.block, 1)
+        for block in range(first, end if len(codes) else first, blocks_per_piece):
+            stop = min(block + blocks_per_piece, end)
+            piece, absmax[block:stop] = self._encode_blocks(self._read_blocks(weight, block, stop).to(device))
+            offset = block * codes_per_block - own.start
+            kept = piece[max(-offset, 0) : len(codes) - offset]
+            codes[max(offset, 0) : max(offset, 0) + len(kept)] = kept
+        if ranks > 1:
+            dist.all_reduce(absmax, dist.ReduceOp.MAX, group)
+        return codes, self._encode_scales(absmax)[chunk_rows(self.scale_count, rank, ranks)].clone()
+
+    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        absmax = self._decode_scales(scales)
+        if self.kind == "int8":
+            dense = torch.empty(self.rows, self.columns, dtype=dtype, device=codes.device)
+            return torch.mul(codes.view_as(dense), absmax[:, None] / 127, out=dense)
+        _bitsandbytes()
+        # Decoded as one block a row: bitsandbytes' AVX-512 kernel takes the wrong scales if a block spans two rows.
+        if padding := self.block_count * self.block // 2 - len(codes):
+            codes = F.pad(codes, (0, padding))
+        dense = torch.ops.bitsandbytes.dequantize_4bit.default(
+            codes, absmax, self.block, self.kind, (self.block_count, self.block), dtype
+        )
+        return dense.view(-1)[: self.rows * self.columns].view(self.rows, self.columns)
+
+    def _read_blocks(self, weight: Tensor, first: int, end: int) -> Tensor:
+        start, stop = first * self.block, end * self.block
+        row = start // self.columns
+        values = weight.detach()[row : _ceil_div(stop, self.columns)].reshape(-1)
+        return values[start - row * self.columns : stop - row * self.columns]
+
+    def _encode_blocks(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self.kind == "int8":
+            codes, absmax, _ = _bitsandbytes().int8_vectorwise_quant(values.view(-1, self.block).half())
+            return codes.view(-1), absmax
+        if values.dtype == torch.float64:
+            values = values.float()
+        codes, state = _bitsandbytes().quantize_4bit(values, blocksize=self.block, quant_type=self.kind)
+        return codes.view(-1), state.absmax
+
+    def _encode_scales(self, absmax: Tensor) -> Tensor:
+        if not self.nested:
+            return absmax.view(torch.int32)
+        # The last bit of a parallel sum depends on the thread count, and that follows the rank count.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        offset = absmax.mean()
+        torch.set_num_threads(threads)
+        scale_codes, state = _bitsandbytes().quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
+        return pack_nested_scales(offset, state.absmax, scale_codes)
+
+    def _decode_scales(self, scales: Tensor) -> Tensor:
+        floats = scales.view(torch.float32)
+        if not self.nested:
+            return floats
+        end = 1 + _ceil_div(self.block_count, _NESTED_BLOCK)
+        scale_codes = scales[end:].view(torch.uint8)[: self.block_count]
+        table = _dynamic_map(scales.device)
+        centred = torch.ops.bitsandbytes.dequantize_blockwise.default(
+            scale_codes, floats[1:end], table, _NESTED_BLOCK, torch.float32
+        )
+        return centred.add_(floats[0])
+
+
+def pack_nested_scales(offset: Tensor, outer_scales: Tensor, scale_codes: Tensor) -> Tensor:
+    """The layout of doubly quantized scales: their mean, the scales of their codes, then the codes."""
+    floats = torch.cat([offset.reshape(1), outer_scales]).float()
+    return torch.cat([floats.view(torch.int32), F.pad(scale_codes, (0, -len(scale_codes) % 4)).view(torch.int32)])

@@ -1,0 +1,133 @@
+"""Linear layers whose weight is a pair of flat, frozen integer parameters, which any plugin can shard."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from .. import shards
+from ..accelerator import get_accelerator
+from .formats import WeightFormat
+from .matmul import StoredWeight, autocast_dtype, frozen_linear
+
+
+class QuantizedLinear(nn.Linear):
+    """Holds on to the dense `source` until its codes are needed, so that FSDP can have each rank make only its own."""
+
+    def __init__(
+        self, source: Tensor, bias: nn.Parameter | None, stored_as: WeightFormat, compute_dtype: torch.dtype | None
+    ) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = stored_as.rows, stored_as.columns
+        self.format, self.compute_dtype, self.weight_dtype = stored_as, compute_dtype, source.dtype
+        self.source: Tensor | None = source.detach()
+        # Whether the layer that this replaced kept its weight as (in, out), as GPT-2's does.
+        self.replaces_transposed = False
+        # The names carry the format, so that a file can't be read as another format of the same size.
+        self.codes_name = f"{stored_as.kind}_codes"
+        self.scales_name = "nested_scales" if stored_as.nested else "scales"
+        self._store(
+            torch.empty(stored_as.code_count, dtype=stored_as.code_dtype, device="meta"),
+            torch.empty(stored_as.scale_count, dtype=torch.int32, device="meta"),
+        )
+        self.register_parameter("bias", bias)
+
+    @property
+    def stored(self) -> StoredWeight:
+        return StoredWeight(getattr(self, self.codes_name), getattr(self, self.scales_name), self.format)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Read-only. Its shape, dtype and device cost nothing; computing with it dequantizes."""
+        return _DequantizedOnUse(self)
+
+    def take_codes(self, codes: Tensor, scales: Tensor) -> None:
+        self._store(codes, scales)
+        self.source = None
+
+    def quantize_now(self) -> None:
+        if self.source is not None and not self.source.is_meta:
+            with torch.inference_mode(False):
+                self.take_codes(*self._encode_source(self.source))
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense (out, in) weight. If the layer is sharded, every rank must call this."""
+        if self.source is not None:
+            codes, scales = self._encode_source(self.source)
+        else:
+            codes, scales = (shards.whole(getattr(self, name)) for name in (self.codes_name, self.scales_name))
+        return self.format.decode(codes, scales, dtype or self.weight_dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.quantize_now()
+        autocast = autocast_dtype(input.device)
+        outputs = frozen_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
+        return outputs if autocast else outputs.to(input.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.format.kind}"
+
+    def _store(self, codes: Tensor, scales: Tensor) -> None:
+        self.register_parameter(self.codes_name, nn.Parameter(codes, requires_grad=False))
+        self.register_parameter(self.scales_name, nn.Parameter(scales, requires_grad=False))
+
+    def _encode_source(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = self.format.encode(source, get_accelerator().get_current_device())
+        return codes.to(source.device), scales.to(source.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.quantize_now()
+        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.quantize_now()
+        super()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.quantize_now()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+class Linear4bit(QuantizedLinear):
+    """NF4 or FP4 codes, two to a byte, with a scale for each 64 weights. Made by `quantize_model` or `enable_lora`."""
+
+
+class Linear8bit(QuantizedLinear):
+    """int8 codes with a scale for each row. Made by `quantize_model` or `enable_lora`."""
+
+
+_READ_ONLY = "A quantized weight is read-only. To fold an adapter into it, use booster.save_merged_as_pretrained()."
+
+
+class _DequantizedOnUse(Tensor):
+    layer: QuantizedLinear
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, layer: QuantizedLinear) -> "_DequantizedOnUse":
+        device = (layer.stored.values if layer.source is None else layer.source).device
+        shape = (layer.out_features, layer.in_features)
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=device)
+        weight.layer = layer
+        return weight
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, _: Tensor) -> None:
+        raise RuntimeError(_READ_ONLY)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"weight of {self.layer}"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(_READ_ONLY)
+        args, kwargs = tree_map_only(cls, lambda weight: weight.layer.dequantize(), (args, kwargs or {}))
+        return func(*args, **kwargs)

@@ -1,0 +1,120 @@
+"""A frozen weight, quantized or dense, plus an optional low-rank adapter, as one autograd function.
+
+Backward decodes the weight again, so no dense or widened copy of it stays alive between the two passes.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .formats import WeightFormat
+
+
+class StoredWeight(NamedTuple):
+    """Codes and scales in `format`; or, with neither scales nor format, a dense (out, in) matrix of any dtype."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    format: WeightFormat | None = None
+
+
+class Adapter(NamedTuple):
+    down: Tensor
+    up: Tensor
+    scaling: float
+    dropped_input: Tensor | None = None  # None without dropout
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def frozen_linear(
+    inputs: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: torch.dtype, adapter: Adapter | None = None
+) -> Tensor:
+    """`inputs @ weight.T + bias`, plus the adapter's term, computed in `dtype`."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    down, up, scaling, dropped = adapter or (None, None, 1.0, None)
+    if dropped is not None:
+        dropped = dropped.reshape(rows.shape).to(dtype)
+    outputs = _FrozenLinear.apply(rows, dropped, down, up, bias, scaling, *weight)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _multiply(rows: Tensor, weight: StoredWeight, transposed: bool) -> Tensor:
+    values, scales, stored_as = weight
+    if stored_as is None or scales is None:
+        dense = values.to(rows.dtype)
+    elif torch.compiler.is_compiling():
+        layout = [stored_as.rows, stored_as.columns, stored_as.block]
+        return _opaque_multiply(rows, values, scales, stored_as.kind, layout, stored_as.nested, transposed)
+    else:
+        dense = stored_as.decode(values, scales, rows.dtype)
+    return rows @ (dense.T if transposed else dense)
+
+
+# The compiler would notice that both passes decode the same weight, and keep it in between.
+@torch.library.custom_op("colossal_lite::quantized_matmul", mutates_args=())
+def _opaque_multiply(
+    rows: Tensor, codes: Tensor, scales: Tensor, kind: str, layout: list[int], nested: bool, transposed: bool
+) -> Tensor:
+    dense = WeightFormat(kind, layout[0], layout[1], layout[2], nested).decode(codes, scales, rows.dtype)
+    return rows @ (dense.T if transposed else dense)
+
+
+@_opaque_multiply.register_fake
+def _(
+    rows: Tensor, codes: Tensor, scales: Tensor, kind: str, layout: list[int], nested: bool, transposed: bool
+) -> Tensor:
+    return rows.new_empty(rows.shape[0], layout[0] if transposed else layout[1])
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        dropped: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+        bias: Tensor | None,
+        scaling: float,
+        values: Tensor,
+        scales: Tensor | None,
+        stored_as: WeightFormat | None,
+    ) -> Tensor:
+        outputs = _multiply(rows, StoredWeight(values, scales, stored_as), transposed=True)
+        adapter_input = narrow = None
+        if down is not None and up is not None:
+            adapter_input = rows if dropped is None else dropped
+            narrow = adapter_input @ down.to(rows.dtype).T
+            outputs.addmm_(narrow, up.to(rows.dtype).T, alpha=scaling)
+        if bias is not None:
+            outputs += bias
+        ctx.save_for_backward(values, scales, adapter_input, narrow, down, up)
+        ctx.stored_as, ctx.scaling, ctx.has_dropout = stored_as, scaling, dropped is not None
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        values, scales, adapter_input, narrow, down, up = ctx.saved_tensors
+        needs_rows, needs_dropped, needs_down, needs_up, needs_bias = ctx.needs_input_grad[:5]
+        if down is not None and torch.is_grad_enabled():
+            # A second derivative has to see how `narrow` came about.
+            narrow = adapter_input @ down.to(grad.dtype).T
+        grad_rows = grad_dropped = grad_down = grad_up = None
+        if needs_rows:
+            grad_rows = _multiply(grad, StoredWeight(values, scales, ctx.stored_as), transposed=False)
+        if down is not None:
+            grad_narrow = (grad @ up.to(grad.dtype)) * ctx.scaling
+            if needs_down:
+                grad_down = (grad_narrow.T @ adapter_input).to(down.dtype)
+            if needs_up:
+                grad_up = (grad.T @ narrow).to(up.dtype) * ctx.scaling
+            if needs_dropped:
+                grad_dropped = grad_narrow @ down.to(grad.dtype)
+            elif grad_rows is not None and not ctx.has_dropout:
+                grad_rows.addmm_(grad_narrow, down.to(grad.dtype))
+        grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)) if needs_bias else None
+        return grad_rows, grad_dropped, grad_down, grad_up, grad_bias, None, None, None, None

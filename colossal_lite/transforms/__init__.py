@@ -1,0 +1,1 @@
+"""Changes to a model that work under every plugin. Booster applies them; nothing in here is public."""

@@ -1,0 +1,125 @@
+"""Adds peft's LoRA layers to a model, and quantizes the weights under them."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from ..quantization import convert
+from ..quantization.config import BnbQuantizationConfig
+from ..quantization.layers import QuantizedLinear
+
+
+def add_lora(
+    model: nn.Module,
+    pretrained_dir: str | os.PathLike[str] | None,
+    lora_config: Any,
+    quantization: BnbQuantizationConfig | None,
+) -> nn.Module:
+    config = _adapter_config(pretrained_dir, lora_config)
+    convert.adopt_bitsandbytes_layers(model)
+    already_quantized = convert.quantized_layers(model)
+    chosen = set() if quantization is None or already_quantized else convert.choose_layers(model, quantization)
+    if config.use_dora and any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("DoRA starts from the norms of the weights. Load the model instead of building it on meta.")
+    # peft trains a copy of these, which it can only do in floating point.
+    trained = [*(config.modules_to_save or ()), *(("classifier", "score") if config.task_type == "SEQ_CLS" else ())]
+    convert.swap_modules(
+        model,
+        {
+            layer: convert.dense_version(layer)
+            for name, layer in already_quantized.items()
+            if convert.is_named(name, trained)
+        },
+    )
+
+    # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
+    if pretrained_dir is None:
+        adapted = get_peft_model(model, config)
+        _create_adapters_left_on_meta(adapted)
+    else:
+        adapted = _load_adapter(model, pretrained_dir, config)
+    if quantization is not None and not already_quantized:
+        convert.replace_layers(adapted, chosen - _needed_dense(adapted), quantization)
+        _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None)
+    return adapted
+
+
+def _adapter_config(pretrained_dir: str | os.PathLike[str] | None, lora_config: Any) -> Any:
+    if lora_config is None:
+        if pretrained_dir is None:
+            raise ValueError("enable_lora() needs lora_config=LoraConfig(...) for a new adapter, or pretrained_dir.")
+        if not Path(pretrained_dir, "adapter_config.json").is_file():
+            raise FileNotFoundError(f"{pretrained_dir} has no adapter_config.json. Pass an adapter's folder.")
+        lora_config = PeftConfig.from_pretrained(str(pretrained_dir))
+    if getattr(lora_config, "peft_type", None) != "LORA":
+        raise TypeError(f"lora_config must be a peft.LoraConfig, got {type(lora_config).__name__}.")
+    # peft writes into the config that it is given.
+    config = copy.deepcopy(lora_config)
+    config.inference_mode = False
+    return config
+
+
+def _load_adapter(model: nn.Module, directory: str | os.PathLike[str], config: Any) -> nn.Module:
+    if not any(Path(directory, f"adapter_model.{suffix}").is_file() for suffix in ("safetensors", "bin")):
+        raise FileNotFoundError(f"{directory} has no adapter_model.safetensors or .bin. Pass an adapter's folder.")
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    adapted = get_peft_model(model, config)
+    _create_adapters_left_on_meta(adapted)
+    for parameter in adapted.parameters():
+        # Trained copies of bf16 modules were saved in fp32, and would be rounded on the way in.
+        if parameter.requires_grad and not parameter.is_meta and parameter.element_size() < 4:
+            parameter.data = parameter.data.float()
+    PeftModel.load_adapter(
+        adapted,
+        str(directory),
+        "default",
+        is_trainable=True,
+        torch_device="cpu",
+        low_cpu_mem_usage=on_meta,
+        strict_adapter_check="error",
+    )
+    # Loading a base checkpoint later must leave the trained copies in modules_to_save alone.
+    adapted._adapter_is_pretrained = True
+    return adapted
+
+
+def _create_adapters_left_on_meta(model: nn.Module) -> None:
+    """peft puts an adapter where its base is, but no checkpoint of the base will fill it."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            for name in layer.adapter_layer_names:
+                holder = getattr(layer, name)
+                if any(parameter.is_meta for parameter in holder.parameters()):
+                    holder.to_empty(device="cpu")
+                    layer.reset_lora_parameters("default", model.peft_config["default"].init_lora_weights or True)  # type: ignore[index]
+
+
+def _needed_dense(model: nn.Module) -> set[nn.Module]:
+    """Layers that peft has copied to train, or whose weight it rewrites in each forward."""
+    holders = (
+        module
+        for module in model.modules()
+        if isinstance(module, AuxiliaryTrainingWrapper) or type(module).__name__ == "ParamWrapper"
+    )
+    return {inner for holder in holders for inner in holder.modules()}
+
+
+@torch.no_grad()
+def _fit_adapters_to_quantized_bases(model: nn.Module, is_new: bool) -> None:
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer) and isinstance(layer.base_layer, QuantizedLinear):
+            layer.fan_in_fan_out = False
+            for name, magnitude in layer.lora_magnitude_vector.items():
+                magnitude.fan_in_fan_out = False
+                if is_new:
+                    # DoRA must start as the identity on the weight that the layer now has.
+                    weight = layer.base_layer.dequantize(torch.float32)
+                    update = layer.lora_B[name].weight.float() @ layer.lora_A[name].weight.float()
+                    magnitude.weight.copy_((weight + layer.scaling[name] * update).norm(dim=1))

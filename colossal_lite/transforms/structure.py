@@ -1,0 +1,71 @@
+"""Finding a model's parts, and wrapping their methods without changing a name or a class."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], *context: Any) -> None:
+    """From now on `module.name(...)` calls `wrapper(*context, previous_method, ...)`. A deep copy keeps working."""
+    previous = getattr(module, name)
+    wrapped = functools.partial(wrapper, *context, previous)
+    # generate() reads forward's signature to learn which inputs the model takes.
+    wrapped.__wrapped__, wrapped.__name__ = previous, name  # type: ignore[attr-defined]
+    setattr(module, name, wrapped)
+
+
+def is_instance(value: object, library: str, class_name: str) -> bool:
+    """`isinstance`, without importing a library that nobody has imported."""
+    return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
+
+
+def is_peft_model(model: nn.Module) -> bool:
+    return is_instance(model, "peft", "PeftModel")
+
+
+def is_pretrained_model(model: nn.Module) -> bool:
+    return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def outermost(model: nn.Module, matches: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    if matches(model):
+        return [model]
+    return list(dict.fromkeys(found for child in model.children() for found in outermost(child, matches)))
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def is_indivisible(module: nn.Module) -> bool:
+    """Whether the module reads its children's weights without calling them."""
+    return (
+        isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer)
+        or is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+        or is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+        or hasattr(module, "parametrizations")
+    )
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: those that a Hugging Face model names, else the members of the outermost module lists."""
+    names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    if named := outermost(model, lambda module: module is not model and type(module).__name__ in names):
+        return named
+    return list(dict.fromkeys(_listed_modules(model)))
+
+
+def _listed_modules(module: nn.Module) -> list[nn.Module]:
+    if is_indivisible(module):
+        return []
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    found = []
+    for child in module.children():
+        if is_list and has_forward(child) and next(child.parameters(), None) is not None:
+            found.append(child)
+        else:
+            found += _listed_modules(child)
+    return found
