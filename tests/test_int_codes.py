@@ -8,7 +8,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-from colossal_lite.quantization.int_codes import IntCodes
+from colossal_lite import Booster
+from colossal_lite.plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
+from colossal_lite.quantization import IntCodes
+from colossal_lite.shards import local
+from examples import int8_codes
 from tests.ranks import run_ranks
 
 STORAGE_DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -108,3 +112,53 @@ def _check_torch_wrappers():
 
 def test_bits_survive_both_of_torchs_fsdps():
     run_ranks(2, _check_torch_wrappers)
+
+
+def _check_booster(folder, storage_dtype):
+    casting = {"mixed_precision": MixedPrecision(param_dtype=torch.bfloat16)}
+    cases = [(TorchDDPPlugin, {}, "bf16"), (TorchFSDPPlugin, {}, "bf16"), (TorchFSDPPlugin, {}, None)]
+    cases += [(FSDPQLoRAPlugin, {}, "fp16"), (TorchFSDPPlugin, casting, None)]
+    x = torch.full((2, 5), dist.get_rank() + 1.0) / 100
+    for index, (plugin, options, precision) in enumerate(cases):
+        booster = Booster(plugin=plugin(fp8_communication=True, **options), mixed_precision=precision)
+        network = Network(storage_dtype)
+        model, optimizer, *_ = booster.boost(network, torch.optim.AdamW(network.parameters()))
+        for _ in range(2):
+            booster.backward(model(x), optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
+            assert_intact(network)
+        assert (local(network.codes.packed).nbytes < 600) == (plugin is not TorchDDPPlugin)
+
+        booster.save_checkpoint(folder / "run", index, model)
+        booster.save_model(model, folder / "model.safetensors", use_safetensors=True)
+        local(network.codes.packed).zero_()
+        booster.load_checkpoint(folder / "run", model)
+        booster.backward(model(x), optimizer)
+        assert_intact(network)
+        local(network.codes.packed).zero_()
+        booster.load_model(model, folder / "model.safetensors")
+        model(x)
+        assert_intact(network)
+
+
+@pytest.mark.parametrize("storage_dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_bits_survive_the_plugins_with_mixed_precision_fp8_and_checkpoints(tmp_path, storage_dtype):
+    run_ranks(2, _check_booster, tmp_path, storage_dtype)
+
+
+def test_the_example_learns_as_one_plain_process_does():
+    model, teacher = int8_codes.make_task()
+    model, teacher = model.cpu(), teacher.cpu()
+    optimizer, generator, expected = int8_codes.make_optimizer(model), torch.Generator().manual_seed(1), []
+    for _ in range(20):
+        x = torch.randn(int8_codes.SAMPLES_PER_STEP, int8_codes.WIDTH, generator=generator)
+        loss = (model(x) - teacher(x)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert expected[-1] < expected[0] / 2
+    losses = run_ranks(2, int8_codes.main, ["--steps", "20"])[0]
+    assert losses["FullyShardedDataParallel"] == pytest.approx(expected, rel=1e-4)
+    assert losses["Booster"] == pytest.approx(expected, rel=1e-4)

@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from colossal_lite.optim import loading, moments
-from colossal_lite.optim.clipping import record_gradient_norm, scale_to_percentile
-from colossal_lite.shards import local
+from ..interface.gradients import global_norm
+from ..shards import local
+from . import loading, moments
+from .clipping import record_norm, scale_to_percentile
 
 
 class Adam(Optimizer):
@@ -47,6 +48,8 @@ class Adam(Optimizer):
             "percentile_clipping": percentile_clipping,
         }
         super().__init__(params, defaults)
+        # Kept in a group, where state_dict() finds it. A checkpoint from before the first step has it too.
+        self.param_groups[0]["gradient_norms"] = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._check_options(self.defaults | param_group)
@@ -58,15 +61,14 @@ class Adam(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        if not gradients:
+        parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if not parameters:
             return loss
-        if any(gradient.is_sparse for gradient in gradients):
+        if any(parameter.grad.is_sparse for parameter in parameters):
             raise ValueError(f"{type(self).__name__} takes dense gradients. Build the embedding with sparse=False.")
         if any(group["percentile_clipping"] < 100 for group in self.param_groups):
-            # Kept in a group, where state_dict() finds it.
             first = self.param_groups[0]
-            first["gradient_norms"] = record_gradient_norm(first.get("gradient_norms"), gradients)
+            first["gradient_norms"] = record_norm(first.get("gradient_norms"), global_norm(parameters, 2.0))
 
         for group in self.param_groups:
             scale = None

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from colossal_lite.optim import loading, moments
-from colossal_lite.shards import local
+from ..shards import local
+from . import loading, moments
 
 
 def adapt_optimizer(optimizer: Optimizer, replaced: Mapping[Tensor, Tensor] | None = None) -> None:

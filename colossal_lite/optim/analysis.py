@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from colossal_lite.optim import moments
-from colossal_lite.optim.adam import Adam
-from colossal_lite.optim.heat_map import heat_map_svg
-from colossal_lite.optim.schemes import SCHEMES, UserScheme, apply_user_scheme
-from colossal_lite.shards import local, whole
+from ..shards import local, whole
+from . import moments
+from .adam import Adam
+from .heat_map import heat_map_svg
+from .schemes import SCHEMES, UserScheme, apply_user_scheme
 
 _TABLES = {"counts": torch.int64, "absolute_error": torch.float32, "relative_error": torch.float32}
 _SAVE_INTERVAL = 100
@@ -53,6 +53,7 @@ class AnalysisAdam(Adam):
         self.savedir = None if savedir is None else Path(savedir)
         self.parameter_names: dict[Tensor, str] = {}
         super().__init__(params, lr, betas, eps, weight_decay, **options)
+        self.param_groups[0]["steps_taken"] = 0
         if self.savedir is not None and _writes_files():
             self.savedir.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after 100 steps.
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from colossal_lite.optim.moments import (
+from ..shards import local, local_rows, whole
+from .moments import (
     BLOCK_SIZE,
     State,
     block_count,
@@ -18,7 +19,6 @@ from colossal_lite.optim.moments import (
     new_state,
     shard_count,
 )
-from colossal_lite.shards import local, local_rows, whole
 
 # bitsandbytes' own state_dict() nests each parameter's tensors under this key.
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -72,7 +72,7 @@ def _restore_moment(parameter: Tensor, saved: State, state: State, moment: int) 
     else:
         values = whole(values)
     values = values.to(target.device).reshape(-1)
-    live_absmax, live_map = state.get(f"absmax{moment}"), state.get(f"qmap{moment}")
+    live_absmax = state.get(f"absmax{moment}")
 
     if values.dtype == torch.uint8:
         absmax = torch.atleast_2d(whole(saved[f"absmax{moment}"])).to(target.device, torch.float32)
@@ -84,7 +84,7 @@ def _restore_moment(parameter: Tensor, saved: State, state: State, moment: int) 
                 f"{tuple(absmax.shape)}, which is not one for every {BLOCK_SIZE} values. It comes from another model "
                 "or an old bitsandbytes. Load the weights alone and start the optimizer afresh."
             )
-        if live_absmax is not None and _same_blocks(parameter, len(absmax)) and torch.equal(code_map, live_map):
+        if live_absmax is not None and _same_blocks(parameter, len(absmax)) and code_map.equal(state[f"qmap{moment}"]):
             if len(values):
                 first = start // shard_length * absmax.shape[1] + start % shard_length // BLOCK_SIZE
                 blocks = block_count(len(values))
@@ -96,7 +96,7 @@ def _restore_moment(parameter: Tensor, saved: State, state: State, moment: int) 
     if live_absmax is None:
         target.copy_(values)
     elif len(values):
-        codes, quantization = kernels().quantize_blockwise(values.float(), code=live_map, blocksize=BLOCK_SIZE)
+        codes, quantization = kernels().quantize_blockwise(values.float(), state[f"qmap{moment}"], blocksize=BLOCK_SIZE)
         target.copy_(codes)
         local(live_absmax).view(-1)[: block_count(len(values))] = quantization.absmax
 

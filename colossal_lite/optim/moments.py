@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from colossal_lite.shards import laid_out_like, local, local_rows, shard_group
+from ..shards import laid_out_like, local, local_rows, shard_group
 
 BLOCK_SIZE = 256  # Fixed in bitsandbytes' kernels.
 # The CPU kernels make several fp32 copies of what they are given. Pieces of this size keep those in the cache.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from colossal_lite.optim.moments import (
+from .moments import (
     BLOCK_SIZE,
     block_count,
     dynamic_map,
