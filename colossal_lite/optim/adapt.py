@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -81,6 +82,8 @@ def _load_state_dict(optimizer: Any, state_dict: dict[str, Any], move_to_device:
 
     def restore(group_index: int, index: int, saved: moments.State, _: Mapping[str, Any]) -> moments.State:
         group = optimizer.param_groups[group_index]
-        return loading.restored_state(group["params"][index], saved, optimizer.get_config(group_index, index, group))
+        parameter, config = group["params"][index], optimizer.get_config(group_index, index, group)
+        scratch = {"unorm_vec": torch.zeros(1, device=parameter.device)} if config["max_unorm"] else {}
+        return loading.restored_state(parameter, saved, config) | scratch
 
     loading.load_state_dict(optimizer, state_dict, restore)

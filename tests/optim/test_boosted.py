@@ -55,7 +55,7 @@ def _follow_one_plain_process(optimizer_class):
 
     model, optimizer, scheduler, start = prepared()
     expected = train(model, optimizer, range(1, 5), scheduler, split=False)
-    for plugin in PLUGINS:
+    for plugin in [*PLUGINS, functools.partial(TorchFSDPPlugin, cpu_offload=True)]:
         model, optimizer, scheduler, _ = prepared()
         model, wrapped, *_ = Booster(plugin=plugin()).boost(model, optimizer, lr_scheduler=scheduler)
         assert wrapped.unwrap() is optimizer
