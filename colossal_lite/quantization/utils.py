@@ -40,7 +40,8 @@ def register_params_comm_hook(self: FullyShardedDataParallel, state: object, hoo
         raise TypeError(f"The hook must be callable, got {hook!r}. The order is (state, hook).")
     exact = exact_modules(self)
     try:
-        handles = [unit._handle for unit in FullyShardedDataParallel.fsdp_modules(self) if unit._handle is not None]
+        units = FullyShardedDataParallel.fsdp_modules(self)
+        handles: list[Any] = [unit._handle for unit in units if unit._handle is not None]
         gathers = [_HookedGather(handle, state, hook, exact) for handle in handles]
     except AttributeError as error:
         raise _unknown_torch(str(error)) from error

@@ -1,3 +1,5 @@
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,6 +94,8 @@ def overlapping():
     if rank == 0:
         # Rank 1 starts only after this barrier, so the calls above cannot have waited for it.
         assert not handles[0].is_completed()
+        with pytest.raises(RuntimeError, match="timed out"):
+            handles[0].wait(timedelta(milliseconds=10))
         dist.barrier()
     exact = torch.tensor(rank + 1.0)
     dist.all_reduce(exact)

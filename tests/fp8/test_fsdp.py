@@ -123,6 +123,8 @@ def mixed_unit():
         unit.tiny, unit.column = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(999, 1))
         unit.norm = nn.LayerNorm((30, 30))
         nn.init.normal_(unit.norm.weight)
+        unit.embedding, unit.head = nn.Embedding(40, 40), nn.Linear(40, 40)
+        unit.get_output_embeddings = lambda: unit.head
         unit.hidden = nn.Module()
         unit.hidden.travels_exactly = True
         unit.hidden.nans = nn.Parameter(torch.randint(-999, 0, (40, 40), dtype=torch.int32).view(torch.float32))

@@ -151,7 +151,7 @@ class _Replicas(dist.ProcessGroup):
     """Stands in for the group of a unit's replicas, of which FSDP2 asks only the size and an all-reduce."""
 
     def __init__(self, unit: _Unit, group: Any) -> None:
-        super().__init__(group.rank(), group.size())  # type: ignore[call-arg, arg-type]
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self.unit, self.group = unit, group
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work | None:  # type: ignore[override]

@@ -5,7 +5,9 @@ On a GPU all rounds are queued at once on a side stream. On CPU a thread runs th
 messages, which cannot be confused with collectives that the caller starts on the same group in the meantime.
 """
 
+import atexit
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +22,7 @@ from torch import Tensor
 from .codec import Scratch
 
 _TAG = 0xF8F8F8
+_THREAD_NAME = "fp8-collective"
 # Values that a piece holds for each rank. On CPU it stays in the cache; on a GPU it amortizes the launches.
 CPU_PIECE = 1 << 18
 _GPU_PIECE_OF_ALL_RANKS = 1 << 24
@@ -39,8 +42,11 @@ class Handle(dist.Work):
         self._future, self.bytes_sent, self._finished = future, bytes_sent, finished
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            raise ValueError("An FP8 collective waits as long as its process group does. Set the timeout there.")
+        started = time.monotonic()
+        while timeout and not self._finished():
+            if time.monotonic() - started > timeout.total_seconds():
+                raise RuntimeError(f"An FP8 collective timed out after {timeout}. Has every rank called it?")
+            time.sleep(0.001)
         self._future.wait()
         return True
 
@@ -115,7 +121,7 @@ class Lane:
 
         if async_op:
             # A daemon, so that a rank that has failed exits without waiting for its peers.
-            self._thread = threading.Thread(target=work, name="fp8-collective", daemon=True)
+            self._thread = threading.Thread(target=work, name=_THREAD_NAME, daemon=True)
             self._thread.start()
         else:
             work()
@@ -148,6 +154,16 @@ class Lane:
 
 
 _LANES: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Lane]] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """A thread that is still inside torch when the interpreter shuts down aborts the process."""
+    deadline = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0))
+
 
 # Recent versions of torch deprecate the older names.
 all_gather_exactly = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
