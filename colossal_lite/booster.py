@@ -28,6 +28,8 @@ from .quantization.convert import adopt_bitsandbytes_layers, require_config
 from .transforms.compilation import apply_compile
 from .transforms.fused_lora import apply_fused_lora
 from .transforms.fused_loss import apply_fused_loss
+from .transforms.lean_norms import apply_lean_norms
+from .transforms.packed_attention import apply_packed_attention
 from .transforms.precision import apply_precision, compute_dtype
 from .transforms.recompute import apply_activation_checkpointing
 from .transforms.structure import is_peft_model
@@ -68,6 +70,11 @@ class Booster:
         if device is not None and torch.device(device).type != accelerator:
             fix = "Leave device out." if accelerator == "cpu" else "To use the CPU, set CUDA_VISIBLE_DEVICES to ''."
             raise ValueError(f"device={device!r}, but this process computes on {accelerator}. {fix}")
+        if device is not None and torch.device(device).index not in (None, _current_device_index()):
+            raise ValueError(
+                f"device={device!r}, but this process computes on {get_accelerator().get_current_device()}. Leave the "
+                "index out, and choose the GPU with CUDA_VISIBLE_DEVICES or torch.cuda.set_device()."
+            )
         if accelerator not in self._plugin.supported_devices():
             raise ValueError(f"{type(plugin).__name__} runs on {self._plugin.supported_devices()}, not {accelerator}.")
         self._dtype = compute_dtype(mixed_precision)
@@ -130,6 +137,8 @@ class Booster:
         adopt_bitsandbytes_layers(model)
         model = self._plugin._before_transforms(model, self._dtype)
         apply_fused_lora(model)
+        apply_packed_attention(model)
+        apply_lean_norms(model)
         if self._dtype is not None:
             apply_precision(model, self._dtype, device)
         for transform in self._transforms:
@@ -268,6 +277,10 @@ class Booster:
 
     def wait_for_saves(self) -> None:
         self.checkpoint_io.wait_for_saves()
+
+
+def _current_device_index() -> int:
+    return get_accelerator().get_current_device().index or 0
 
 
 def _is_boosted(model: nn.Module) -> bool:

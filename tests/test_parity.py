@@ -51,6 +51,7 @@ def stock_qlora(family, folder, quant_type="nf4", nested=True, **lora_options):
         bnb_4bit_quant_type=quant_type,
         bnb_4bit_use_double_quant=nested,
         bnb_4bit_compute_dtype=torch.float32,
+        llm_int8_skip_modules=["classifier"] if family == "bert" else None,
     )
     model = type(model).from_pretrained(folder, quantization_config=config)
     return randomize_adapter(get_peft_model(model, lora(family, **lora_options))).train()

@@ -202,7 +202,7 @@ class CheckpointIO:
             return
         channel = Peers(self._peers.group, "background")
         # The group is made here: making one from two threads at once would mix up their names.
-        channel.gather_number(0)
+        _ = channel.side_group
         background.submit(lambda: save(channel))
 
 

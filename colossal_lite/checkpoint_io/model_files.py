@@ -15,7 +15,7 @@ from ..peers import Peers
 from ..quantization.convert import quantized_layers
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_peft_model, is_pretrained_model
-from . import layout
+from . import layout, nf4_tensors
 from .files import read_file
 from .gather import Entry, entry_of, fetch_all
 from .model_state import PEFT_PREFIX, ModelState, describe_mismatch, is_adapter_weight, name_in_base
@@ -165,7 +165,10 @@ def _fill_copies_of_tied_weights(state: ModelState, targets: dict[str, list[Any]
 
 
 def _copy_into(tensor: Tensor, values: Tensor) -> None:
-    shards.local(tensor).copy_(values[shards.local_rows(tensor)] if tensor.ndim else values)
+    if nf4_tensors.is_nf4(tensor):
+        nf4_tensors.load_dense(tensor, values)
+    else:
+        shards.local(tensor).copy_(values[shards.local_rows(tensor)] if tensor.ndim else values)
 
 
 def _quantize_into(layer: QuantizedLinear, weight: Tensor) -> None:

@@ -36,7 +36,9 @@ def fit_groups(optimizer: Optimizer, saved: list[dict[str, Any]], source: Path) 
             f"{source} has groups of {saved_sizes} parameters, but the optimizer has {sizes}. Build it as it was built."
         )
     options, saved_options = (set(group) - {*_LOCAL_OPTIONS, "initial_lr"} for group in (optimizer.defaults, saved[0]))
-    if options - saved_options and saved_options - set(optimizer.param_groups[0]):
+    # Our Adam and bitsandbytes' have different options, and the same state.
+    is_low_bit = all(names & {"optim_bits", "t_alpha"} for names in (options, saved_options))
+    if not is_low_bit and options - saved_options and saved_options - set(optimizer.param_groups[0]):
         raise ValueError(
             f"{source} is from another kind of optimizer: it has {sorted(saved_options)}, and "
             f"{type(optimizer).__name__} has {sorted(options)}. Use the same class."

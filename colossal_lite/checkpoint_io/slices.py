@@ -103,9 +103,9 @@ def _sealed(manifest: Any) -> bytes:
 def _plain_errors() -> Iterator[None]:
     """torch wraps the cause in an error that `except Exception` doesn't catch."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
+        # Not undone afterwards: catch_warnings() isn't safe in the thread of an asynchronous save.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+        yield
     except dcp.CheckpointException as failure:
         rank, (cause, _) = min(failure.failures.items(), key=lambda item: item[0])
         cause.add_note(f"This happened on rank {rank}.")

@@ -14,7 +14,7 @@ from .. import shards
 from ..interface.optimizer import OptimizerWrapper, parameters_of
 from ..peers import Peers
 from ..transforms.structure import is_peft_model
-from . import slices
+from . import nf4_tensors, slices
 from .files import from_plain_data, plain_data
 from .fingerprint import fingerprints
 from .model_state import ModelState, describe_mismatch, is_adapter_weight
@@ -53,7 +53,9 @@ class TrainingState:
             is_trained_part = is_adapter_weight(name) or ".modules_to_save." in name
             if not self._state.is_live(name):
                 self._indirect[name] = value
-            # A frozen tensor subclass has no exact plain form, so it counts as a base too.
+            elif nf4_tensors.is_nf4(value) and not has_adapter:
+                self._stored |= {f"{name}.{key}": part for key, part in nf4_tensors.inner_tensors(value).items()}
+            # Another frozen tensor subclass has no exact plain form, so it counts as a base too.
             elif is_frozen and ((has_adapter and not is_trained_part) or type(shards.local(value)) is not Tensor):
                 self._base[name] = value
             else:

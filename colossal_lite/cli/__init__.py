@@ -8,9 +8,11 @@ import typer
 
 from .. import __version__
 from ..finetune.errors import UserError, printable
+from .finetune import finetune
 from .inspect import inspect
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(finetune)
 app.command()(inspect)
 
 
@@ -36,7 +38,9 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        # Under torchrun every rank has made the same mistake.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except BrokenPipeError:
         # Python flushes again at exit, and would complain again.

@@ -122,6 +122,11 @@ class DPPluginBase(Plugin):
         """
         if evaluation and (drop_last or distributed_sampler_cls):
             raise ValueError("evaluation=True gives each sample once: leave out drop_last and distributed_sampler_cls.")
+        if "sampler" in kwargs or "batch_sampler" in kwargs:
+            raise ValueError(
+                "prepare_dataloader() makes the sampler. Pass its class as distributed_sampler_cls, or build a "
+                "DataLoader yourself."
+            )
         return ResumableLoader(
             dataset,
             rank=self.rank,

@@ -38,7 +38,7 @@ class TorchDDPPlugin(DPPluginBase):
     ) -> None:
         super().__init__()
         self._options: dict[str, Any] = {
-            "broadcast_buffers": broadcast_buffers,
+            "forward_sync_buffers": broadcast_buffers,
             "bucket_cap_mb": bucket_cap_mb,
             "find_unused_parameters": find_unused_parameters,
             "gradient_as_bucket_view": gradient_as_bucket_view,
@@ -56,7 +56,7 @@ class TorchDDPPlugin(DPPluginBase):
     ) -> Configured:
         peers = Peers(self._process_group)
         with optimizer_following(model, optimizer):
-            Placement(model, peers).place_whole(share_buffers=self._options["broadcast_buffers"])
+            Placement(model, peers).place_whole(share_buffers=self._options["forward_sync_buffers"])
         # DDP refuses a model with nothing to train, such as a frozen reference.
         wrapped = ModelWrapper(model)
         if any(parameter.requires_grad for parameter in model.parameters()):
@@ -76,7 +76,7 @@ class DDPModel(DataParallelModel):
     module: DistributedDataParallel
 
     def __init__(self, ddp: DistributedDataParallel, peers: Peers) -> None:
-        super().__init__(ddp, peers, share_statistics=ddp.broadcast_buffers)
+        super().__init__(ddp, peers, share_statistics=ddp.forward_sync_buffers)
         self._named = dict(ddp.module.named_parameters())
         self._reduced_by_ddp = {name for name, parameter in self._named.items() if parameter.requires_grad}
         self._ddp_expects_backward = False

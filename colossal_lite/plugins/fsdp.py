@@ -103,6 +103,9 @@ class TorchFSDPPlugin(DPPluginBase):
         replicated = {parameter for module in (*self._ignored, *norms) for parameter in module.parameters()}
         # FSDP2 can't shard a scalar.
         replicated |= {parameter for parameter in model.parameters() if parameter.ndim == 0}
+        if self._shard_size == 1:
+            # On one rank, FSDP2 mishandles a subclass that gathers several tensors, such as torchao's NF4Tensor.
+            replicated |= {p for p in model.parameters() if hasattr(p, "fsdp_pre_all_gather") and not p.requires_grad}
         _require_one_trainable_dtype(model, [*units, model], replicated)
         if self._buffer_dtype is not None:
             _cast_buffers(model, self._buffer_dtype, norms)

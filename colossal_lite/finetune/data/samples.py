@@ -37,6 +37,10 @@ class Samples:
         digest.update(self._tokens.data)
         self.fingerprint = digest.hexdigest()
 
+    @property
+    def largest_id(self) -> int:
+        return int(max(self._tokens.max(), ~self._tokens.min()))
+
     def __len__(self) -> int:
         return len(self.lengths)
 

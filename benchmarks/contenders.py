@@ -1,0 +1,221 @@
+"""One rank of one contender in throughput.py. All train the same adapter on the same samples, in the same order."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from peft import LoraConfig, get_peft_model
+from ranks import report
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import pad_sequence
+
+import colossal_lite
+from colossal_lite.accelerator import get_accelerator, native_compute_dtype
+from colossal_lite.finetune import batches, launcher
+from colossal_lite.finetune.preparation import prepare
+from colossal_lite.finetune.settings import Settings
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+DTYPE = native_compute_dtype()
+
+
+def samples_by_step(job):
+    for step in range(job.steps):
+        indices = batches.step_samples(step, len(job.train), job.settings.batch_size, job.settings.seed)
+        yield [tuple(map(torch.from_numpy, job.train[index])) for index in indices]
+
+
+def stock_model(settings):
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
+    )
+    device = get_accelerator().get_current_device()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        settings.model, dtype=DTYPE, quantization_config=nf4, device_map={"": device}
+    )
+    torch.manual_seed(settings.seed)
+    config = LoraConfig(
+        r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    return get_peft_model(model, config).train()
+
+
+def padded(samples):
+    ids, labels = zip(*samples, strict=True)
+    return {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+    }
+
+
+def packed(samples):
+    ids, labels = zip(*samples, strict=True)
+    positions = torch.cat([torch.arange(len(row)) for row in ids])
+    return {"input_ids": torch.cat(ids)[None], "labels": torch.cat(labels)[None], "position_ids": positions[None]}
+
+
+def own_loop(job, model, collate):
+    device = get_accelerator().get_current_device()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, job.settings.lr, weight_decay=0, fused=True)
+    steps = []
+    for samples in samples_by_step(job):
+        started = time.perf_counter()
+        inputs = {name: values.to(device) for name, values in collate(samples[RANK::RANKS]).items()}
+        count = sum((labels != -100).sum().item() for _, labels in samples)
+        with torch.autocast(device.type, torch.bfloat16, enabled=torch.bfloat16 == DTYPE):
+            loss = model(**inputs, use_cache=False, num_items_in_batch=count / RANKS).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss := loss.detach())
+        steps.append({"loss": loss.item() / RANKS, "seconds": time.perf_counter() - started, "ended": time.time()})
+    return steps
+
+
+def stock(job, checkpointing=False):
+    model = stock_model(job.settings)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    mesh = init_device_mesh(get_accelerator().name, (RANKS,))
+    for module in [*(m for m in model.modules() if type(m).__name__ in model._no_split_modules), model]:
+        fully_shard(module, mesh=mesh)
+    return own_loop(job, model, padded)
+
+
+def accelerate_peft(job):
+    from accelerate import Accelerator
+
+    model = Accelerator(cpu=get_accelerator().name == "cpu").prepare(stock_model(job.settings))
+    if RANKS > 1 and not isinstance(model, DistributedDataParallel):
+        raise RuntimeError("accelerate didn't wrap the model for several ranks.")
+    return own_loop(job, model, packed)
+
+
+def trl(job, padding_free):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = [{"input_ids": ids, "labels": labels} for samples in samples_by_step(job) for ids, labels in samples]
+    steps = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.started = time.perf_counter()
+
+        def on_log(self, *_, logs, **__):
+            if "loss" in logs:
+                steps.append(
+                    {"loss": logs["loss"], "seconds": time.perf_counter() - self.started, "ended": time.time()}
+                )
+
+    config = SFTConfig(
+        job.settings.output,
+        max_steps=job.steps,
+        per_device_train_batch_size=job.settings.batch_size // RANKS,
+        train_sampling_strategy="sequential",
+        learning_rate=job.settings.lr,
+        lr_scheduler_type="constant",
+        padding_free=padding_free,
+        max_length=None,
+        gradient_checkpointing=False,
+        bf16=torch.bfloat16 == DTYPE,
+        use_cpu=get_accelerator().name == "cpu",
+        ddp_find_unused_parameters=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    dataset = Dataset.from_list(rows)
+    SFTTrainer(
+        stock_model(job.settings), config, train_dataset=dataset, processing_class=job.tokenizer, callbacks=[Clock()]
+    ).train()
+    return steps
+
+
+def limit(job):
+    """Each matrix product that a step needs, once, on an even share of its tokens: no recomputation, nothing else."""
+    config = transformers.AutoConfig.from_pretrained(job.settings.model)
+    with torch.device("meta"):
+        layers = [
+            m for m in transformers.AutoModelForCausalLM.from_config(config).modules() if isinstance(m, torch.nn.Linear)
+        ]
+    *body, head = [(layer.in_features, layer.out_features) for layer in layers]
+    accelerator, rank, heads = get_accelerator(), job.settings.lora_rank, config.num_attention_heads
+    width, steps = getattr(config, "head_dim", None) or config.hidden_size // heads, []
+
+    def seconds(rows, inner, columns, batch=()):
+        """The best of the two layouts of the right-hand matrix, warm."""
+        options = {"dtype": DTYPE, "device": accelerator.get_current_device()}
+        left, right = (
+            torch.full((*batch, rows, inner), 0.1, **options),
+            torch.full((*batch, inner, columns), 0.1, **options),
+        )
+        times = []
+        for operand in (right, right.view(*batch, columns, inner).mT) * 2:
+            accelerator.synchronize()
+            started = time.perf_counter()
+            left @ operand
+            accelerator.synchronize()
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    for samples in samples_by_step(job):
+        tokens = sum(len(ids) for ids, _ in samples) // RANKS
+        labels = sum((labels != -100).sum().item() for _, labels in samples) // RANKS
+        total = seconds(labels, *head) + seconds(labels, *head[::-1])
+        for shape in set(body):
+            products = [(tokens, *shape), (tokens, *shape[::-1])]
+            products += [
+                p for size in shape for p in ((tokens, size, rank), (tokens, rank, size), (rank, tokens, size))
+            ]
+            total += body.count(shape) * sum(seconds(*product) for product in products)
+        for length in (len(ids) for ids, _ in samples):
+            # Six products a layer, of which a causal mask needs half.
+            square = 2 * seconds(length, width, length, (heads,)) + 4 * seconds(length, length, width, (heads,))
+            total += config.num_hidden_layers * square / 2 / RANKS
+        steps.append({"loss": None, "seconds": total, "ended": time.time()})
+    return steps
+
+
+def finetune(settings):
+    if status := launcher.run(settings):
+        sys.exit(status)
+    metrics = Path(settings.output, "metrics.jsonl")
+    steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    first_ended = metrics.stat().st_mtime - sum(step["seconds"] for step in steps[1:])
+    return [step | {"ended": first_ended} for step in steps]
+
+
+OURS = {"finetune": {}, "finetune --memory lean": {"memory": "lean"}, "finetune --compile": {"compile": True}}
+OTHERS = {
+    "stock": stock,
+    "stock, gradient checkpointing": lambda job: stock(job, checkpointing=True),
+    "TRL, no padding": lambda job: trl(job, padding_free=True),
+    "TRL, padded": lambda job: trl(job, padding_free=False),
+    "accelerate + peft, no padding": accelerate_peft,
+    "matrix products alone": limit,
+}
+
+if __name__ == "__main__":
+    name, options = sys.argv[1], json.loads(sys.argv[2])
+    settings = Settings(**options | OURS.get(name, {}), schedule="constant", warmup_steps=0).completed()
+    if name in OURS:
+        steps = finetune(settings)
+    else:
+        colossal_lite.launch_from_torch(verbose=False)
+        job = prepare(settings, RANKS)
+        steps = OTHERS[name](job)
+        for step, samples in zip(steps, samples_by_step(job), strict=True):
+            step["tokens"] = sum(len(ids) for ids, _ in samples)
+    report(steps=steps, gpu_peak=torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None)

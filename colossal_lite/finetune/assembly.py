@@ -1,0 +1,131 @@
+"""Builds the booster, model, optimizer and schedule that the settings describe."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from peft import LoraConfig
+from torch import nn
+
+from .. import Booster
+from ..accelerator import get_accelerator
+from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
+from ..quantization import BnbQuantizationConfig
+from .batches import IGNORED, pack
+from .errors import UserError, brief
+from .settings import Settings
+
+
+def make_booster(settings: Settings) -> Booster:
+    plugin: TorchDDPPlugin | TorchFSDPPlugin
+    if settings.plugin == "ddp":
+        plugin = TorchDDPPlugin(broadcast_buffers=False, gradient_as_bucket_view=True, fp8_communication=settings.fp8)
+    else:
+        plugin = (FSDPQLoRAPlugin if settings.plugin == "fsdp-qlora" else TorchFSDPPlugin)(
+            cpu_offload=settings.cpu_offload, fp8_communication=settings.fp8, shard_size=settings.shard_size
+        )
+    return Booster(
+        mixed_precision=settings.precision,
+        plugin=plugin,
+        activation_checkpointing=settings.memory == "lean",
+        fused_loss=True,
+        compile=settings.compile,
+    )
+
+
+def load_model(settings: Settings, booster: Booster) -> nn.Module:
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            settings.model, dtype="auto", output_loading_info=True, trust_remote_code=False
+        )
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"Can't load the weights of {settings.model}: {brief(error)}.") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{settings.model} isn't a whole causal language model: it lacks {missing[0]}.")
+    if not getattr(model.config, "is_decoder", True) and hasattr(model.config, "type_vocab_size"):
+        raise UserError(f"{settings.model} is an encoder, not a causal language model. Train it with Booster.")
+    if stored := getattr(model.config, "quantization_config", None):
+        bits = 4 if getattr(stored, "load_in_4bit", False) else 8 if getattr(stored, "load_in_8bit", False) else None
+        if bits != settings.bits:
+            fix = f"Pass --bits {bits}, without --full." if bits else "Use the model's unquantized version."
+            raise UserError(f"{settings.model} is quantized already. {fix}")
+    return model if settings.full else add_adapter(settings, booster, model)
+
+
+def add_adapter(settings: Settings, booster: Booster, model: nn.Module) -> nn.Module:
+    targets: Any = settings.lora_targets
+    if targets != "all-linear":
+        targets = [name.strip() for name in targets.split(",")]
+        paths = [f".{path}" for path, _ in model.named_modules()]
+        if unknown := [name for name in targets if not any(path.endswith(f".{name}") for path in paths)]:
+            raise UserError(f"--lora-targets names {unknown[0]!r}, but the model has no such module.")
+    config = LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        lora_dropout=settings.lora_dropout,
+        target_modules=targets,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    int8 = BnbQuantizationConfig(load_in_8bit=True) if settings.bits == 8 else None
+    torch.manual_seed(settings.seed)
+    try:
+        return booster.enable_lora(model, None, config, int8, quantize=settings.bits == 4)
+    except ValueError as error:
+        raise UserError(f"Can't add the adapter: {brief(error)}. Check --lora-targets.") from error
+
+
+def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay, "lr": settings.lr},
+        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0, "lr": settings.lr},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if settings.optimizer == "adamw-8bit":
+        from ..optim import AdamW8bit
+
+        return AdamW8bit(groups)
+    return torch.optim.AdamW(groups, fused=True)
+
+
+def make_schedule(
+    settings: Settings, optimizer: torch.optim.Optimizer, steps: int
+) -> torch.optim.lr_scheduler.LambdaLR:
+    warmup = int(0.03 * steps) if settings.warmup_steps is None else settings.warmup_steps
+
+    def share_of_rate(step: int) -> float:
+        if step < warmup:
+            return (step + 1) / (warmup + 1)
+        progress = (step - warmup) / max(steps - warmup, 1)
+        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(settings.schedule, 1.0)
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_rate)
+
+
+def set_training(model: nn.Module, training: bool) -> None:
+    """The model's own dropout stays off: its masks would make the result depend on the rank count."""
+    model.eval()
+    for name, module in model.named_modules():
+        if name.endswith(".lora_dropout"):
+            module.train(training)
+
+
+@torch.no_grad()
+def keeps_packed_samples_apart(model: nn.Module) -> bool:
+    """Whether a sample's loss stays the same when the one packed before it changes. Not so in a recurrent model."""
+    second = np.arange(5, 11)
+    losses = []
+    for first in (np.arange(11, 17), np.arange(17, 23)):
+        samples = [(first, np.full_like(first, IGNORED)), (second, np.concatenate([[IGNORED], second[1:]]))]
+        try:
+            losses.append(model(**pack(samples, get_accelerator().get_current_device())).loss.item())
+        except TypeError:
+            return False
+    return math.isclose(*losses, rel_tol=1e-6)

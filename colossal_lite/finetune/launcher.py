@@ -1,0 +1,168 @@
+"""Starts the ranks through torchrun's launcher, or joins those that torchrun started."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from .. import launch_from_torch
+from .agreement import everyone, gather
+from .errors import UserError, printable
+from .failures import LOST_A_RANK, explain, memory_advice
+from .preparation import Job, prepare
+from .reports import say
+from .settings import Settings
+
+_BAD_INPUT, _FAILED = 2, 1
+# Each rank would hear from these about optional kernels that training doesn't use.
+_CHATTY_ON_IMPORT = ("bitsandbytes", "kernels", "torchao", "torch.utils._pytree")
+
+
+def run(settings: Settings) -> int:
+    """Returns the exit status."""
+    _silence(*_CHATTY_ON_IMPORT)
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _run_under_torchrun(settings)
+    gpus = torch.cuda.device_count()
+    ranks = settings.nproc or gpus or 1
+    if 0 < gpus < ranks:
+        raise UserError(f"--nproc {ranks} needs a GPU for each rank, and this machine has {gpus}.")
+    job = prepare(settings, ranks)
+    if ranks == 1:
+        return _run_rank(settings, lambda: job, _print_error)
+    return _start_ranks(job, ranks)
+
+
+def _run_under_torchrun(settings: Settings) -> int:
+    ranks = int(os.environ["WORLD_SIZE"])
+    if settings.nproc not in (None, ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks))):
+        raise UserError(f"torchrun started {ranks} ranks, not --nproc {settings.nproc}. Leave --nproc out.")
+
+    def prepare_alike() -> Job:
+        job = everyone(lambda: prepare(settings, ranks))
+        own = job.identity | {"--model": None, "--eval-data": job.held_out and job.held_out.fingerprint}
+        for rank, other in enumerate(identities := gather(own)):
+            if names := [name for name in other if other[name] != identities[0][name]]:
+                raise UserError(
+                    f"Ranks 0 and {rank} differ in {', '.join(names)}. Give all the same files and options."
+                )
+        return job
+
+    def report(message: str, is_shared: bool) -> None:
+        if not is_shared or os.environ.get("LOCAL_RANK", "0") == "0":
+            _print_error(message, is_shared)
+
+    return _run_rank(settings, prepare_alike, report)
+
+
+def _run_rank(settings: Settings, get_job: Callable[[], Job], report: Callable[[str, bool], None]) -> int:
+    """`report` gets a failure's message, and whether every rank has that failure."""
+    from .training import train
+
+    try:
+        launch_from_torch(seed=settings.seed, verbose=False, timeout=settings.timeout)
+        job = get_job()
+        _announce(job)
+        return train(job)
+    except UserError as error:
+        report(str(error), True)
+        # torchrun ends the others as soon as one rank exits, and one of them has the message to print.
+        dist.barrier()
+        return _BAD_INPUT
+    except Exception as error:
+        report(explain(error, settings) or f"Rank {os.environ.get('RANK', 0)} failed.\n{traceback.format_exc()}", False)
+        _exit_now(_FAILED)
+
+
+def _announce(job: Job) -> None:
+    for label, samples in (("Training data", job.train), ("Held-out data", job.held_out)):
+        if samples is not None:
+            tokens, trained = samples.lengths.sum(), samples.label_counts.sum()
+            say(
+                " ".join(
+                    [f"{label}: {len(samples):,} samples, {tokens:,} tokens, {trained:,} in answers.", *samples.notes]
+                )
+            )
+    ranks, settings = dist.get_world_size(), job.settings
+    say(f"{job.steps:,} steps of {settings.batch_size} samples, on {ranks} rank(s) with {settings.plugin}.")
+
+
+def _start_ranks(job: Job, ranks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
+    _silence("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    # The launcher would listen on every interface, but it shares a server that is on its port already.
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    with tempfile.TemporaryDirectory(prefix="colossal-lite-") as scratch:
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=ranks,
+            run_id="finetune",
+            rdzv_backend="static",
+            rdzv_endpoint=f"127.0.0.1:{store.port}",
+            rdzv_configs={"rank": 0},
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(scratch),
+            # After a signal, the ranks finish their step and save.
+            shutdown_timeout=int(job.settings.timeout) + 1,
+        )
+        try:
+            return _finish(max(elastic_launch(config, _started_rank)(job, Path(scratch)).values()), Path(scratch))
+        except SignalException as stop:
+            return _finish(128 + stop.sigval, Path(scratch))
+        except ChildFailedError as failure:
+            rank, first = failure.get_first_failure()
+            if first.exitcode < 0:
+                cause = f" If memory ran out: {memory_advice(job.settings)}" * (first.exitcode == -signal.SIGKILL)
+                _print_error(f"Rank {rank} was killed by {first.signal_name()}.{cause}", False)
+                return _FAILED
+            if not any(Path(scratch).glob("failure-*")):
+                raise
+            return _finish(_FAILED, Path(scratch))
+
+
+def _started_rank(job: Job, scratch: Path) -> int:
+    def report(message: str, _: bool) -> None:
+        (scratch / f"failure-{os.environ['RANK']}").write_text(printable(message), encoding="utf-8")
+
+    _silence(*_CHATTY_ON_IMPORT)
+    return _run_rank(job.settings, lambda: job, report)
+
+
+def _finish(status: int, scratch: Path) -> int:
+    """Prints one rank's failure, and prefers a cause to its consequences."""
+    messages = [path.read_text(encoding="utf-8") for path in sorted(scratch.glob("failure-*"))]
+    if messages:
+        _print_error(min(messages, key=lambda message: not message or message.startswith(LOST_A_RANK)), False)
+    return status
+
+
+def _print_error(message: str, _: bool) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def _exit_now(status: int) -> NoReturn:
+    """An orderly exit would wait for ranks that may never answer."""
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _silence(*libraries: str) -> None:
+    for library in libraries:
+        logging.getLogger(library).setLevel(logging.CRITICAL)

@@ -1,0 +1,93 @@
+"""Rank 0's running account: the progress bar, metrics.jsonl, the loss curve and TensorBoard."""
+
+import json
+import sys
+import time
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from typing import Any, Self
+
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from .curve import loss_curve
+from .errors import printable
+from .output import Output
+from .preparation import Job
+
+_RECENT_STEPS = 20
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        # A closed terminal is no reason to lose a run.
+        with suppress(OSError):
+            print(printable(message), flush=True)
+
+
+class Reporter:
+    def __init__(self, job: Job, output: Output, first_step: int) -> None:
+        self._job, self._output, self._first_step = job, output, first_step
+        self._active = dist.get_rank() == 0
+        self._stack = ExitStack()
+        self._bar: Progress | None = None
+        self._board: Any = None
+        self._last_line = -float("inf")
+        self.records: list[dict[str, Any]] = []
+
+    def __enter__(self) -> Self:
+        if not self._active:
+            return self
+        self._keep_earlier_records()
+        self._metrics = self._stack.enter_context(self._output.metrics.open("a", encoding="utf-8", buffering=1))
+        if self._job.settings.report_to:
+            from torch.utils.tensorboard import SummaryWriter
+
+            folder = self._output.folder / "tensorboard"
+            self._board = self._stack.enter_context(SummaryWriter(str(folder), purge_step=self._first_step + 1))
+        if sys.stdout.isatty():
+            columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
+            self._bar = self._stack.enter_context(Progress(*columns, console=Console(), auto_refresh=False))
+            self._task = self._bar.add_task("", total=self._job.steps, completed=self._first_step)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def record(self, record: dict[str, Any]) -> None:
+        if not self._active:
+            return
+        self.records.append(record)
+        self._metrics.write(json.dumps(record) + "\n")
+        step, steps = record["step"], self._job.steps
+        if self._board is not None:
+            for name in ("loss", "eval_loss", "lr", "grad_norm", "tokens_per_second"):
+                if record.get(name) is not None:
+                    self._board.add_scalar(name, record[name], step)
+        recent = self.records[-_RECENT_STEPS:]
+        seconds = sum(earlier["seconds"] for earlier in recent)
+        speed = sum(earlier["tokens"] for earlier in recent) / seconds
+        left = timedelta(seconds=round(seconds / len(recent) * (steps - step)))
+        line = f"step {step}/{steps}  loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, description=line, refresh=True)
+        elif step == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(line)
+        if "eval_loss" in record and step < steps:
+            say(f"step {step}: held-out loss {record['eval_loss']:.4f}")
+
+    def finish(self, eval_loss_before: float | None) -> None:
+        self._stack.close()
+        if self.records:
+            self._output.write_text("loss.svg", loss_curve(self.records, eval_loss_before))
+
+    def _keep_earlier_records(self) -> None:
+        """Steps after the checkpoint are about to be repeated, and the last line may be cut short."""
+        with suppress(FileNotFoundError, ValueError), self._output.metrics.open("rb") as lines:
+            for record in map(json.loads, lines):
+                if record["step"] <= self._first_step:
+                    self.records.append(record)
+        self._output.write_text("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in self.records))

@@ -1,0 +1,181 @@
+"""The training loop of one rank."""
+
+import math
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..accelerator import get_accelerator
+from . import assembly, batches
+from .agreement import everyone, require_shared
+from .errors import UserError
+from .export import export, summarize
+from .output import Output
+from .preparation import Job
+from .reports import Reporter, say
+
+_EVALUATED_AT_ONCE = 1024
+
+
+@dataclass
+class Totals:
+    """Carried across a resume."""
+
+    tokens: int = 0
+    seconds: float = 0.0
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None
+    fp8_bytes_sent: int = 0
+    fp8_bytes_saved: int = 0
+
+
+def train(job: Job) -> int:
+    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+    output = Output(job.settings.output)
+    with ExitStack() as stack:
+        everyone(lambda: dist.get_rank() == 0 and stack.enter_context(output.claimed()))
+        require_shared(output.folder)
+        return Training(job, output).run()
+
+
+class Training:
+    def __init__(self, job: Job, output: Output) -> None:
+        self.job, self.settings, self.output = job, job.settings, output
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.device = get_accelerator().get_current_device()
+        self.booster = assembly.make_booster(self.settings)
+        self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
+        model = everyone(lambda: assembly.load_model(self.settings, self.booster))
+        optimizer = assembly.make_optimizer(self.settings, model)
+        schedule = assembly.make_schedule(self.settings, optimizer, job.steps)
+        self.model, self.optimizer, _, _, self.schedule = self.booster.boost(model, optimizer, lr_scheduler=schedule)
+        assembly.set_training(self.model, False)
+        self.budget = self.settings.micro_tokens
+        apart = torch.tensor(float(assembly.keeps_packed_samples_apart(self.model)), device=self.device)
+        dist.all_reduce(apart, dist.ReduceOp.MIN)
+        if not apart:
+            say("This model lets packed samples see each other, so they are run one at a time.")
+            self.budget = 1
+        torch.manual_seed(self.settings.seed + 1 + self.rank)
+        self.step, self.totals = 0, Totals()
+        self.stop_signal = 0
+
+    def run(self) -> int:
+        self._resume()
+        stop = 0
+        everyone(lambda: self.rank == 0 and self.output.write_json("run.json", {"settings": self.job.identity}))
+        if self.step == 0:
+            self.totals.eval_loss_before = self._evaluate()
+        assembly.set_training(self.model, True)
+        with self._stopping_on_signals(), Reporter(self.job, self.output, self.step) as reporter:
+            while self.step < self.job.steps and not stop:
+                record, stop = self._train_step()
+                is_last, every = self.step == self.job.steps, self.settings.eval_every
+                if self.job.held_out is not None and (is_last or (every and self.step % every == 0)):
+                    record["eval_loss"] = self.totals.eval_loss = self._evaluate()
+                reporter.record(record)
+                if stop or is_last or self.step % self.settings.save_every == 0:
+                    self._save(use_async=not (stop or is_last) and self.settings.memory == "fast")
+            reporter.finish(self.totals.eval_loss_before)
+            if self.step < self.job.steps:
+                say(f"Stopped and saved at step {self.step}. Run the same command to resume.")
+                return 128 + stop
+            export(self.job, self.output, self.booster, self.model)
+            summarize(self.job, self.output, asdict(self.totals), reporter.records)
+        return 0
+
+    def _resume(self) -> None:
+        try:
+            resumed = self.booster.load_checkpoint(self.output.checkpoints, self.model, self.optimizer, self.schedule)
+        except (ValueError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError | dist.DistError):
+                raise
+            raise UserError(f"Can't resume: {error}") from error
+        if resumed is not None:
+            self.step, self.totals = resumed.step, Totals(**resumed.extra)
+            done = self.step == self.job.steps
+            say("Training is finished already." if done else f"Resuming from step {self.step} of {self.job.steps}.")
+
+    def _train_step(self) -> tuple[dict[str, Any], int]:
+        started, samples, fp8 = time.perf_counter(), self.job.train, self.model.fp8_state
+        traffic = (fp8.bytes_sent, fp8.bytes_saved) if fp8 else (0, 0)
+        indices = batches.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
+        labels, tokens = int(samples.label_counts[indices].sum()), int(samples.lengths[indices].sum())
+        micro_batches = batches.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device)
+        sums = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
+        # Under FSDP, no_sync keeps whole gradients on every rank: fine for an adapter, not for a model.
+        defers_sync = self.settings.plugin == "ddp" or not self.settings.full
+        for micro_batch in micro_batches:
+            deferred = defers_sync and micro_batch is not micro_batches[-1]
+            with self.booster.no_sync(self.model) if deferred else nullcontext():
+                share = self.model(**micro_batch.inputs).loss * (micro_batch.labels / labels)
+                # The plugins average over the ranks, and these shares have to add up.
+                self.booster.backward(share * self.ranks, self.optimizer)
+            sums[0] += share.detach()
+        norm = self.optimizer.clip_grad_by_norm(self.settings.max_grad_norm or math.inf)
+        sums[1 + self.rank] = self.stop_signal
+        dist.all_reduce(sums)
+        loss, *signals = sums.tolist()
+        # Under fp16 an overflow of the gradients is routine, and the step is skipped.
+        if not math.isfinite(loss) or not (self.settings.precision == "fp16" or norm.isfinite()):
+            raise UserError(f"Training diverged at step {self.step + 1}, with a loss of {loss}. Try a lower --lr.")
+        rate = self.schedule.get_last_lr()[0]
+        self.optimizer.step()
+        self.schedule.step()
+        self.optimizer.zero_grad()
+        get_accelerator().synchronize()
+        seconds = time.perf_counter() - started
+        self.step += 1
+        self.totals.tokens += tokens
+        self.totals.seconds += seconds
+        if fp8:
+            self.totals.fp8_bytes_sent += fp8.bytes_sent - traffic[0]
+            self.totals.fp8_bytes_saved += fp8.bytes_saved - traffic[1]
+        record = {"step": self.step, "epoch": self.step / self.job.steps_per_epoch, "loss": loss, "lr": rate}
+        record |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
+        return record | {"grad_norm": norm.item() if norm.isfinite() else None}, int(max(signals))
+
+    @torch.no_grad()
+    def _evaluate(self) -> float | None:
+        """The mean loss of a held-out answer token."""
+        if (samples := self.job.held_out) is None:
+            return None
+        assembly.set_training(self.model, False)
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for start in range(0, len(samples), _EVALUATED_AT_ONCE):
+            indices = list(range(start, min(start + _EVALUATED_AT_ONCE, len(samples))))
+            for batch in batches.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device):
+                total += self.model(**batch.inputs).loss * batch.labels
+        dist.all_reduce(total)
+        assembly.set_training(self.model, True)
+        return total.item() / int(samples.label_counts.sum())
+
+    def _save(self, use_async: bool) -> None:
+        self.booster.save_checkpoint(
+            self.output.checkpoints,
+            self.step,
+            self.model,
+            self.optimizer,
+            self.schedule,
+            extra=asdict(self.totals),
+            keep_last=self.settings.keep_last,
+            use_async=use_async,
+        )
+
+    @contextmanager
+    def _stopping_on_signals(self) -> Iterator[None]:
+        def remember(number: int, _: Any) -> None:
+            self.stop_signal = number
+
+        previous = {number: signal.signal(number, remember) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
