@@ -5,6 +5,8 @@ import os
 import random
 import socket
 import sys
+import time
+import warnings
 from datetime import timedelta
 
 import numpy as np
@@ -52,6 +54,7 @@ def launch_from_torch(
     """Joins the group that torchrun describes. Under plain `python` it makes a group of one."""
     _refuse_second_launch()
     if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
+        _warn_of_other_launchers()
         keep_collectives_on_loopback()
         _join(dist.HashStore(), 0, 1, 0, backend, seed, verbose, timeout)
         return
@@ -59,6 +62,7 @@ def launch_from_torch(
     if os.environ.get("MASTER_ADDR") in LOOPBACK_HOSTS and os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         keep_collectives_on_loopback()
     store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timedelta(seconds=timeout)))
+    store = dist.PrefixStore(_agree_on_attempt(store, rank, world_size, timeout), store)
     local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
     _join(store, rank, world_size, local_rank, backend, seed, verbose, timeout)
 
@@ -103,10 +107,43 @@ def _refuse_second_launch() -> None:
         raise RuntimeError("This process already has a process group. Launch once, or destroy the group first.")
 
 
+def _warn_of_other_launchers() -> None:
+    for variable, name in (("SLURM_STEP_NUM_TASKS", "slurm"), ("OMPI_COMM_WORLD_SIZE", "openmpi")):
+        if os.environ.get(variable, "1") != "1":
+            warnings.warn(
+                f"{variable} is {os.environ[variable]}, but torchrun didn't start this process, so each task trains "
+                f"alone. To train together, call launch_from_{name}().",
+                stacklevel=3,
+            )
+
+
 def _read_environment(launcher: str, *names: str) -> list[int]:
     if missing := [name for name in names if name not in os.environ]:
         raise RuntimeError(f"{' and '.join(missing)} not set in the environment. Start the script with {launcher}.")
     return [int(os.environ[name]) for name in names]
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: float) -> str:
+    """A prefix that no earlier launch has used.
+
+    torchrun's store outlives a restart, and would hand out the addresses of dead ranks. TORCHELASTIC_RESTART_COUNT
+    won't do, as each host counts only its own failures. So each rank draws a new ticket, and rank 0 answers it.
+    """
+    store = dist.PrefixStore("colossal_lite", store)
+    if rank > 0:
+        attempt = store.get(f"answer{store.add('tickets', 1)}").decode()
+        store.add(attempt, 1)
+        return attempt
+    attempt, answered, deadline = f"attempt{store.add('attempts', 1)}", 0, time.monotonic() + timeout
+    while (present := 1 + store.add(attempt, 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"Timed out after {timeout:g} s with {present} of {world_size} ranks present.")
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"answer{ticket}", attempt)
+        answered = drawn
+        time.sleep(0.01)
+    return attempt
 
 
 def _join(
@@ -130,8 +167,6 @@ def _join(
             raise RuntimeError(f"Local rank {local_rank} has no GPU: this host has {gpus}. Start one rank a GPU.")
         torch.cuda.set_device(local_rank % gpus)
     os.environ["LOCAL_RANK"] = str(rank if local_rank is None else local_rank)
-    # torchrun's store outlives a restart, and would hand out the addresses of dead ranks.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
     atexit.register(_leave)
     random.seed(seed)
