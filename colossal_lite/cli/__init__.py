@@ -2,18 +2,41 @@
 
 import os
 import sys
-from typing import Annotated
+import time
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from .. import __version__
 from ..finetune.errors import UserError, printable
 from .finetune import finetune
 from .inspect import inspect
+from .plan import plan
+
+_WAIT_FOR_FIRST_RANK_S = 30
+
+
+def _let_the_first_rank_speak() -> None:
+    """Under torchrun a host's ranks all make the same mistake, and the first to exit gets the others ended."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(_WAIT_FOR_FIRST_RANK_S)
+
+
+class _RankCommand(TyperCommand):
+    def parse_args(self, *arguments: Any, **options: Any) -> list[str]:
+        try:
+            return super().parse_args(*arguments, **options)
+        except Exception as error:
+            if not isinstance(error, typer.Exit):
+                _let_the_first_rank_speak()
+            raise
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(finetune)
+app.command(cls=_RankCommand)(finetune)
 app.command()(inspect)
+app.command()(plan)
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,9 +61,8 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except UserError as error:
-        # Under torchrun every rank has made the same mistake.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+        _let_the_first_rank_speak()
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
     except BrokenPipeError:
         # Python flushes again at exit, and would complain again.

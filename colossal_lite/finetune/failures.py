@@ -8,26 +8,50 @@ from .settings import Settings
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _DISCONNECTED = re.compile(
-    r"connection (closed|reset)|broken pipe|read error|failed to recv|remote process exited", re.IGNORECASE
+    r"connection (closed|reset)|broken pipe|read error|failed to recv|remote process exit", re.IGNORECASE
 )
+_UNREACHABLE = re.compile(
+    r"connectFullMesh|connection refused|no route to host|network is unreachable|unable to find address", re.IGNORECASE
+)
+_RESUME = "Run the same command to resume from the last checkpoint."
 LOST_A_RANK = "Lost contact with another rank"
 
 
 def explain(error: BaseException, settings: Settings) -> str | None:
     """None for what can only be a bug, which deserves its traceback."""
-    text, resume = str(error), "Run the same command to resume from the last checkpoint."
+    text = str(error)
     if isinstance(error, UserError):
         return text
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return f"Out of memory. {memory_advice(settings)}"
+    if isinstance(error, RuntimeError) and _UNREACHABLE.search(text):
+        return (
+            f"{LOST_A_RANK}: can't connect ({brief(error)}). Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the "
+            "interface that joins the hosts, and check that the link is up and no firewall is in the way."
+        )
     if isinstance(error, RuntimeError) and _TIMED_OUT.search(text):
         return (
             f"{LOST_A_RANK}: no answer within {settings.timeout:g} s (--timeout). The link between the hosts is down, "
-            f"or a rank is stuck. {resume}"
+            f"or a rank is stuck or never started. {_RESUME}"
         )
     if isinstance(error, RuntimeError) and _DISCONNECTED.search(text):
-        return f"{LOST_A_RANK}: it died, or the connection broke. {resume}"
-    return f"{brief(error)}. {resume}" if isinstance(error, OSError) else None
+        return f"{LOST_A_RANK}: it died, or the connection broke. {_RESUME}"
+    return f"{brief(error)}. {_RESUME}" if isinstance(error, OSError) else None
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, so only the text tells."""
+    patterns = (_UNREACHABLE, _TIMED_OUT, _DISCONNECTED)
+    return isinstance(error, RuntimeError) and any(pattern.search(str(error)) for pattern in patterns)
+
+
+def explain_signal(rank: int, name: str, settings: Settings) -> str:
+    cause = {
+        "SIGKILL": f" The kernel does that when memory runs out. {memory_advice(settings)}",
+        # No exception reaches Python: NCCL's watchdog thread aborts the process.
+        "SIGABRT": f" NCCL does that when another rank gives no answer within {settings.timeout:g} s (--timeout).",
+    }
+    return f"Rank {rank} was killed by {name}.{cause.get(name, '')} {_RESUME}"
 
 
 def memory_advice(settings: Settings) -> str:

@@ -1,18 +1,25 @@
 """Starts the ranks through torchrun's launcher, or joins those that torchrun started."""
 
 import logging
+import multiprocessing
 import os
+import pickle
+import shutil
 import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from rich.console import Console
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -20,7 +27,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from .. import launch_from_torch
 from .agreement import everyone, gather
 from .errors import UserError, printable
-from .failures import LOST_A_RANK, explain, memory_advice
+from .failures import LOST_A_RANK, explain, explain_signal
 from .preparation import Job, prepare
 from .reports import say
 from .settings import Settings
@@ -79,7 +86,8 @@ def _run_rank(settings: Settings, get_job: Callable[[], Job], report: Callable[[
     except UserError as error:
         report(str(error), True)
         # torchrun ends the others as soon as one rank exits, and one of them has the message to print.
-        dist.barrier()
+        with suppress(RuntimeError):
+            gather(None)
         return _BAD_INPUT
     except Exception as error:
         report(explain(error, settings) or f"Rank {os.environ.get('RANK', 0)} failed.\n{traceback.format_exc()}", False)
@@ -107,7 +115,11 @@ def _start_ranks(job: Job, ranks: int) -> int:
     port = listener.getsockname()[1]
     # The launcher would listen on every interface, but it shares a server that is on its port already.
     store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    with tempfile.TemporaryDirectory(prefix="colossal-lite-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="colossal-lite-") as folder, _passing_on_signals(ranks) as received:
+        scratch = Path(folder)
+        # As an argument it would fill the pipe, and each rank would start only after the last one's imports.
+        with (scratch / "job").open("wb") as file:
+            pickle.dump(job, file, pickle.HIGHEST_PROTOCOL)
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,
@@ -118,31 +130,72 @@ def _start_ranks(job: Job, ranks: int) -> int:
             rdzv_configs={"rank": 0},
             local_addr="127.0.0.1",
             max_restarts=0,
-            logs_specs=DefaultLogsSpecs(scratch),
-            # After a signal, the ranks finish their step and save.
-            shutdown_timeout=int(job.settings.timeout) + 1,
+            logs_specs=DefaultLogsSpecs(folder),
+            # After a signal that torch handles, it no longer collects results, and ranks that return wait for ever.
+            signals_to_handle="SIGQUIT",
         )
         try:
-            return _finish(max(elastic_launch(config, _started_rank)(job, Path(scratch)).values()), Path(scratch))
+            status = max(elastic_launch(config, _started_rank)(job.settings, scratch).values())
+            return _finish(128 + received[0] if received and status > 128 else status, scratch)
         except SignalException as stop:
-            return _finish(128 + stop.sigval, Path(scratch))
+            return 128 + stop.sigval
         except ChildFailedError as failure:
             rank, first = failure.get_first_failure()
+            if received:
+                return _finish(128 + received[0], scratch)
             if first.exitcode < 0:
-                cause = f" If memory ran out: {memory_advice(job.settings)}" * (first.exitcode == -signal.SIGKILL)
-                _print_error(f"Rank {rank} was killed by {first.signal_name()}.{cause}", False)
+                _print_error(explain_signal(rank, first.signal_name(), job.settings), False)
                 return _FAILED
-            if not any(Path(scratch).glob("failure-*")):
+            if not any(scratch.glob("failure-*")):
                 raise
-            return _finish(_FAILED, Path(scratch))
+            return _finish(_FAILED, scratch)
 
 
-def _started_rank(job: Job, scratch: Path) -> int:
+@contextmanager
+def _passing_on_signals(ranks: int) -> Iterator[list[int]]:
+    """The ranks are asked to save and stop; a second Ctrl-C kills them. Yields the signals received."""
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        children = multiprocessing.active_children()
+        if len(children) < ranks or (received and number == signal.SIGINT):
+            for child in children:
+                child.kill()
+            raise SystemExit(128 + number)
+        received.append(number)
+        for child in children:
+            child.terminate()
+
+    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        # A killed rank leaves its progress bar's cursor hidden.
+        Console().show_cursor()
+
+
+def _started_rank(settings: Settings, scratch: Path) -> int:
     def report(message: str, _: bool) -> None:
         (scratch / f"failure-{os.environ['RANK']}").write_text(printable(message), encoding="utf-8")
+        if message.startswith(LOST_A_RANK):
+            # The launcher names the first exit that it sees, which should be the lost rank's.
+            time.sleep(1)
 
+    def load_job() -> Job:
+        with (scratch / "job").open("rb") as file:
+            return pickle.load(file)
+
+    def follow_launcher() -> None:
+        if launcher := multiprocessing.parent_process():
+            launcher.join()
+            shutil.rmtree(scratch, ignore_errors=True)
+            os._exit(_FAILED)
+
+    threading.Thread(target=follow_launcher, daemon=True).start()
     _silence(*_CHATTY_ON_IMPORT)
-    return _run_rank(job.settings, lambda: job, report)
+    return _run_rank(settings, load_job, report)
 
 
 def _finish(status: int, scratch: Path) -> int:

@@ -16,6 +16,7 @@ from . import assembly, batches
 from .agreement import everyone, require_shared
 from .errors import UserError
 from .export import export, summarize
+from .failures import is_lost_rank
 from .output import Output
 from .preparation import Job
 from .reports import Reporter, say
@@ -49,9 +50,11 @@ class Training:
         self.job, self.settings, self.output = job, job.settings, output
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.device = get_accelerator().get_current_device()
-        self.booster = assembly.make_booster(self.settings)
+        model = everyone(lambda: assembly.load_model(self.settings))
+        self.booster = assembly.make_booster(self.settings, model)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
-        model = everyone(lambda: assembly.load_model(self.settings, self.booster))
+        if not self.settings.full:
+            model = everyone(lambda: assembly.add_adapter(self.settings, self.booster, model))
         optimizer = assembly.make_optimizer(self.settings, model)
         schedule = assembly.make_schedule(self.settings, optimizer, job.steps)
         self.model, self.optimizer, _, _, self.schedule = self.booster.boost(model, optimizer, lr_scheduler=schedule)
@@ -94,7 +97,7 @@ class Training:
         try:
             resumed = self.booster.load_checkpoint(self.output.checkpoints, self.model, self.optimizer, self.schedule)
         except (ValueError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | dist.DistError):
+            if isinstance(error, torch.OutOfMemoryError | dist.DistError) or is_lost_rank(error):
                 raise
             raise UserError(f"Can't resume: {error}") from error
         if resumed is not None:
@@ -172,6 +175,9 @@ class Training:
     def _stopping_on_signals(self) -> Iterator[None]:
         def remember(number: int, _: Any) -> None:
             self.stop_signal = number
+            if number == signal.SIGINT:
+                # A second Ctrl-C doesn't wait for the save.
+                signal.signal(number, signal.default_int_handler)
 
         previous = {number: signal.signal(number, remember) for number in (signal.SIGTERM, signal.SIGINT)}
         try:
