@@ -21,7 +21,8 @@ def _rank_main(pipe, function, args, kwargs, rank, world_size, port):
 
     try:
         torch.set_num_threads(1)
-        colossal_lite.launch(rank, world_size, "localhost", port, verbose=False, timeout=60)
+        if port is not None:
+            colossal_lite.launch(rank, world_size, "localhost", port, verbose=False, timeout=60)
         pipe.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
     except BaseException:
         pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
@@ -30,15 +31,16 @@ def _rank_main(pipe, function, args, kwargs, rank, world_size, port):
     os._exit(0)
 
 
-def start_ranks(world_size, function, *args, gpu=False, **kwargs):
+def start_ranks(world_size, function, *args, gpu=False, launch=True, **kwargs):
     """Returns a (process, pipe) pair for each rank. The caller ends them with `stop_ranks`."""
     from colossal_lite.testing import free_port
 
     context = multiprocessing.get_context("spawn") if gpu else _FORKING
-    port, ranks = free_port(), []
+    port, ranks = free_port() if launch else None, []
     for rank in range(world_size):
         ours, theirs = context.Pipe()
-        process = context.Process(target=_rank_main, args=(theirs, function, args, kwargs, rank, world_size, port))
+        arguments = (theirs, function, args, kwargs, rank, world_size, port)
+        process = context.Process(target=_rank_main, args=arguments, name=str(rank))
         process.start()
         theirs.close()
         ranks.append((process, ours))
@@ -74,6 +76,16 @@ def run_ranks(world_size, function, *args, timeout=180, gpu=False, **kwargs):
     finally:
         stop_ranks(ranks)
     return [results[rank] for rank in range(world_size)]
+
+
+def run_unlaunched(count, function, *args, **kwargs):
+    """Like `run_ranks`, but the processes start without a process group, as under plain `python`."""
+    return run_ranks(count, function, *args, launch=False, **kwargs)
+
+
+def process_index():
+    """Which of `run_unlaunched`'s processes this is."""
+    return int(multiprocessing.current_process().name)
 
 
 def relative_error(actual, expected):

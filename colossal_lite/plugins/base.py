@@ -16,7 +16,7 @@ from ..checkpoint_io import CheckpointIO, GeneralCheckpointIO
 from ..cluster import require_launch
 from ..interface import ModelWrapper, OptimizerWrapper
 from ..quantization import BnbQuantizationConfig, FP8Config
-from ..quantization.convert import quantized_layers
+from ..quantization.convert import quantized_layers, swap_modules
 from .loader import ResumableLoader
 
 Configured = tuple[Any, Any, Any, Any, Any]
@@ -148,8 +148,21 @@ class DPPluginBase(Plugin):
     def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
         # SyncBatchNorm has no CPU kernel.
         if self._places_weights and self.world_size > 1 and get_accelerator().name == "cuda":
-            return nn.SyncBatchNorm.convert_sync_batchnorm(model, self._process_group)
+            return synchronize_batch_norms(model, self._process_group)
         return model
+
+
+def synchronize_batch_norms(model: nn.Module, group: dist.ProcessGroup) -> nn.Module:
+    """torch's converter also replaces subclasses, and loses what their forward adds, such as a fused activation."""
+    converted = {
+        module: nn.SyncBatchNorm.convert_sync_batchnorm(module, group)
+        for module in model.modules()
+        if type(module).forward is nn.BatchNorm2d.forward
+    }
+    if model in converted:
+        return converted[model]
+    swap_modules(model, converted)
+    return model
 
 
 def fp8_config(fp8_communication: bool | FP8Config) -> FP8Config | None:
