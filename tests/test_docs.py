@@ -1,0 +1,53 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.ranks import run_unlaunched
+
+ROOT = Path(__file__).parent.parent
+PAGES = [str(page.relative_to(ROOT)) for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def samples(page):
+    """The page's `python` blocks, each moved down to its own line number for the sake of tracebacks."""
+    text = (ROOT / page).read_text()
+    return ["\n" * text.count("\n", 0, m.start(2)) + m[2] for m in FENCED.finditer(text) if m[1] == "python"]
+
+
+def run_samples(page, folder):
+    os.chdir(folder)
+    os.environ["PYTHONPATH"] = str(ROOT)
+    names = {"__name__": "__main__"}
+    for sample in samples(page):
+        exec(compile(sample, str(ROOT / page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)])
+def test_samples_run(page, tmp_path):
+    run_unlaunched(1, run_samples, page, tmp_path)
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_resolve(page):
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(ROOT / page)))
+    assert [link for link in links if not leads_somewhere(ROOT / page, link)] == []
