@@ -70,7 +70,7 @@ def build_mesh(process_group: Any, shard_size: int) -> DeviceMesh:
         shard, replicate = process_group
         ranks = torch.tensor(Peers(replicate).gather(dist.get_process_group_ranks(shard)), device="cpu")
         return DeviceMesh.from_group([replicate, shard], device_type, ranks, mesh_dim_names=names)
-    group = process_group or dist.group.WORLD
+    group: Any = process_group or dist.group.WORLD
     if shard_size == dist.get_world_size(group):
         return DeviceMesh.from_group(group, device_type, mesh_dim_names=names[1:])
     if group is not dist.group.WORLD:
