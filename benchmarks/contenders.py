@@ -154,37 +154,33 @@ def limit(job):
     accelerator, rank, heads = get_accelerator(), job.settings.lora_rank, config.num_attention_heads
     width, steps = getattr(config, "head_dim", None) or config.hidden_size // heads, []
 
-    def seconds(rows, inner, columns, batch=()):
-        """The best of the two layouts of the right-hand matrix, warm."""
-        options = {"dtype": DTYPE, "device": accelerator.get_current_device()}
-        left, right = (
-            torch.full((*batch, rows, inner), 0.1, **options),
-            torch.full((*batch, inner, columns), 0.1, **options),
-        )
-        times = []
-        for operand in (right, right.view(*batch, columns, inner).mT) * 2:
-            accelerator.synchronize()
-            started = time.perf_counter()
-            left @ operand
-            accelerator.synchronize()
-            times.append(time.perf_counter() - started)
-        return min(times)
-
-    for samples in samples_by_step(job):
+    def products(samples):
+        """(batch, rows, inner, columns) of each one."""
         tokens = sum(len(ids) for ids, _ in samples) // RANKS
         labels = sum((labels != -100).sum().item() for _, labels in samples) // RANKS
-        total = seconds(labels, *head) + seconds(labels, *head[::-1])
-        for shape in set(body):
-            products = [(tokens, *shape), (tokens, *shape[::-1])]
-            products += [
-                p for size in shape for p in ((tokens, size, rank), (tokens, rank, size), (rank, tokens, size))
-            ]
-            total += body.count(shape) * sum(seconds(*product) for product in products)
+        yield from ((1, labels, *head), (1, labels, *head[::-1]))
+        for shape in body:
+            yield from ((1, tokens, *shape), (1, tokens, *shape[::-1]))
+            for size in shape:
+                yield from ((1, tokens, size, rank), (1, tokens, rank, size), (1, rank, tokens, size))
         for length in (len(ids) for ids, _ in samples):
             # Six products a layer, of which a causal mask needs half.
-            square = 2 * seconds(length, width, length, (heads,)) + 4 * seconds(length, length, width, (heads,))
-            total += config.num_hidden_layers * square / 2 / RANKS
-        steps.append({"loss": None, "seconds": total, "ended": time.time()})
+            share = max(length // (2 * RANKS), 1)
+            yield from [(heads, share, width, length)] * 2 * config.num_hidden_layers
+            yield from [(heads, share, length, width)] * 4 * config.num_hidden_layers
+
+    for samples in samples_by_step(job):
+        options, shapes = {"dtype": DTYPE, "device": accelerator.get_current_device()}, list(products(samples))
+        operands = {s: (torch.randn(s[:3], **options), torch.randn(s[0], *s[2:], **options)) for s in set(shapes)}
+        for left, right in operands.values():
+            left.squeeze(0) @ right.squeeze(0)
+        dist.barrier()
+        started = time.perf_counter()
+        for left, right in map(operands.get, shapes):
+            left.squeeze(0) @ right.squeeze(0)
+        accelerator.synchronize()
+        dist.barrier()
+        steps.append({"loss": None, "seconds": time.perf_counter() - started, "ended": time.time()})
     return steps
 
 

@@ -18,13 +18,17 @@ from .errors import UserError, brief
 from .settings import Settings
 
 
-def make_booster(settings: Settings) -> Booster:
+def make_booster(settings: Settings, model: nn.Module) -> Booster:
     plugin: TorchDDPPlugin | TorchFSDPPlugin
     if settings.plugin == "ddp":
         plugin = TorchDDPPlugin(broadcast_buffers=False, gradient_as_bucket_view=True, fp8_communication=settings.fp8)
     else:
+        at_once = settings.gathers_at_once(sum(parameter.numel() for parameter in model.parameters()))
         plugin = (FSDPQLoRAPlugin if settings.plugin == "fsdp-qlora" else TorchFSDPPlugin)(
-            cpu_offload=settings.cpu_offload, fp8_communication=settings.fp8, shard_size=settings.shard_size
+            cpu_offload=settings.cpu_offload,
+            fp8_communication=settings.fp8,
+            shard_size=settings.shard_size,
+            auto_wrap_policy=(lambda **_: False) if at_once else None,
         )
     return Booster(
         mixed_precision=settings.precision,
@@ -35,7 +39,7 @@ def make_booster(settings: Settings) -> Booster:
     )
 
 
-def load_model(settings: Settings, booster: Booster) -> nn.Module:
+def load_model(settings: Settings) -> nn.Module:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
@@ -55,7 +59,7 @@ def load_model(settings: Settings, booster: Booster) -> nn.Module:
         if bits != settings.bits:
             fix = f"Pass --bits {bits}, without --full." if bits else "Use the model's unquantized version."
             raise UserError(f"{settings.model} is quantized already. {fix}")
-    return model if settings.full else add_adapter(settings, booster, model)
+    return model
 
 
 def add_adapter(settings: Settings, booster: Booster, model: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ DEFAULT_MAX_LENGTH = 2048
 DEFAULT_MICRO_TOKENS = 2048
 DEFAULT_LORA_RANK = 16
 DEFAULT_BATCH_SIZE = 8
+_SMALL_MODEL_PARAMETERS = 500_000_000
 
 # A run may be resumed with other values for all the rest, which change only speed, memory and reporting.
 _DECIDE_THE_RESULT = (
@@ -103,6 +104,10 @@ class Settings:
             )
         )
 
+    def gathers_at_once(self, parameters: int) -> bool:
+        """A small frozen model is one FSDP unit: waiting for the other ranks at each block isn't worth the memory."""
+        return self.memory == "fast" and not (self.full or self.cpu_offload) and parameters <= _SMALL_MODEL_PARAMETERS
+
     def deciding(self) -> dict[str, Any]:
         return {flag(name): getattr(self, name) for name in _DECIDE_THE_RESULT}
 
@@ -112,7 +117,7 @@ class Settings:
                 raise UserError(f"{flag(name)} must be a finite number, got {value}.")
             if name in ("lr", "epochs", "lora_alpha", "timeout") and value is not None and value <= 0:
                 raise UserError(f"{flag(name)} must be above 0, got {value}.")
-            if self.full and value not in (None, False) and (name.startswith("lora_") or name == "merge"):
+            if self.full and value is not None and value is not False and (name.startswith("lora_") or name == "merge"):
                 raise UserError(f"--full trains no adapter, so {flag(name)} means nothing. Leave one of them out.")
         conflicts = [
             (bits not in (4, 8, 16), f"--bits must be 4, 8 or 16, got {bits}."),
