@@ -1,0 +1,69 @@
+"""`colossal-lite plan`: whether a job fits, before anything is downloaded or started."""
+
+import io
+import json
+import re
+import sys
+from typing import Annotated, Literal
+
+from typer import Option
+
+from ..finetune.errors import UserError, printable
+from ..finetune.settings import Settings
+
+_MOST = 1 << 16
+
+
+def plan(
+    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A causal language model. Only its config is read.")],
+    gpu_memory: Annotated[str, Option(metavar="SIZE", help="Of one GPU, such as 24GB. GB is read as GiB.")],
+    gpus: Annotated[int, Option(min=1, max=_MOST, help="GPUs, one a rank.")] = 1,
+    seq_len: Annotated[
+        int | None,
+        Option("--seq-len", "--max-length", min=2, max=1 << 24, help="Tokens a sample; 2048, or the model's limit."),
+    ] = None,
+    batch_size: Annotated[int, Option(min=1, max=_MOST, help="Samples a step, over all ranks.")] = Settings.batch_size,
+    micro_tokens: Annotated[
+        int, Option(min=1, max=_MOST // 2, help="Most tokens a rank takes at once.")
+    ] = Settings.micro_tokens,
+    full: Annotated[bool, Option("--full", help="Recommend a way to train every weight, not an adapter.")] = False,
+    lora_rank: Annotated[int | None, Option(min=1, max=4096, help="16 by default.")] = None,
+    lora_targets: Annotated[str | None, Option(help="Module names, with commas; all-linear by default.")] = None,
+    optimizer: Annotated[Literal["adamw", "adamw-8bit"], Option()] = "adamw",
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], Option(help="auto is taken to be bf16.")] = "auto",
+    data: Annotated[str, Option(metavar="FILE", help="Only goes into the printed command.")] = "data.jsonl",
+    output: Annotated[str, Option(metavar="DIR", help="Only goes into the printed command.")] = "output",
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
+) -> None:
+    """Estimate each GPU's memory and traffic for every way to fine-tune a model, and print the command to run."""
+    memory = parse_size(gpu_memory)
+    job = Settings(
+        model,
+        data,
+        output,
+        max_length=seq_len,
+        batch_size=batch_size,
+        micro_tokens=micro_tokens,
+        full=full,
+        lora_rank=lora_rank,
+        lora_targets=lora_targets,
+        optimizer=optimizer,
+        precision=precision,
+    )
+    job.completed()
+    from ..planning import report
+    from ..planning.plan import make_plan
+
+    result = make_plan(job, gpus, memory)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    print(json.dumps(report.as_json(result), indent=2) if as_json else printable(report.as_text(result)))
+
+
+def parse_size(text: str) -> int:
+    """In powers of two, as GPUs are sold and as nvidia-smi reports them."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([MGT])(?:I?B)?", text.strip().upper())
+    size = int(float(match[1]) * 1024 ** ("MGT".index(match[2]) + 2)) if match else 0
+    if not size:
+        raise UserError(f"--gpu-memory takes a size above 0 with its unit, such as 24GB or 23028MiB, got {text!r}.")
+    return size

@@ -1,0 +1,137 @@
+"""Replays a traced micro-batch with what a plugin adds to it: shards, gathered units, gradients and their buffers."""
+
+import math
+from dataclasses import dataclass
+
+from ..finetune.settings import Settings
+from ..optim.moments import block_count
+from .trace import Trace, Unit, Weight
+
+# AdamW8bit's default: smaller parameters keep fp32 moments.
+_SMALLEST_8BIT = 4096
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one rank. Each part is given at its largest; they aren't all largest at once, so `peak` is less."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    gathered: int
+    peak: int
+    traffic: int  # sent in one step
+
+
+def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -> Estimate:
+    sharded = settings.plugin != "ddp"
+    shards = ranks if sharded else 1
+    if settings.gathers_at_once(trace.parameters):
+        trace = trace.as_one_unit()
+    everything = trace.as_one_unit().root
+    weights = _shard_bytes(everything, shards) + trace.buffer_bytes
+    optimizer = sum(_moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
+    gradients = _shard_bytes(_trained(everything), shards)
+    replay = _ShardedReplay(trace, ranks) if sharded else _Replay(trace, gradients)
+    # As in finetune's loop. Micro-batches between the second and the last add nothing new.
+    defers_sync = not (sharded and settings.full)
+    for index in range(passes := min(micro_batches, 3)):
+        replay.run(is_first=index == 0, syncs=index == passes - 1 or not defers_sync)
+
+    # A ring sends (ranks - 1) / ranks of the whole for a gather or a scatter, and twice that for an all-reduce.
+    if sharded:
+        gathers = sum(_shard_bytes(unit, ranks) for unit in (trace.root, *(phase.unit for phase in trace.phases)))
+        traffic = (ranks - 1) * (gathers * micro_batches + gradients * (1 if defers_sync else micro_batches))
+    else:
+        traffic = 2 * (ranks - 1) * gradients // ranks
+    most_gradients, activations, gathered, together = replay.largest
+    return Estimate(weights, most_gradients, optimizer, activations, gathered, weights + optimizer + together, traffic)
+
+
+def _trained(unit: Unit) -> Unit:
+    return tuple(weight for weight in unit if weight.trains)
+
+
+def _shard_elements(weight: Weight, shards: int) -> int:
+    """FSDP splits rows, and pads each shard to the size of the first."""
+    return -(-weight.shape[0] // shards) * math.prod(weight.shape[1:]) if weight.shape else 1
+
+
+def _shard_bytes(unit: Unit, shards: int) -> int:
+    return sum(_shard_elements(weight, shards) * weight.element_size for weight in unit)
+
+
+def _moment_bytes(weight: Weight, shards: int, optimizer: str) -> int:
+    elements = _shard_elements(weight, shards)
+    if optimizer == "adamw-8bit" and math.prod(weight.shape) >= _SMALLEST_8BIT:
+        return 2 * (elements + 4 * block_count(elements))
+    return 2 * elements * weight.element_size
+
+
+class _Replay:
+    """DDP. Its buckets hold the reduced gradients for good; those of a micro-batch under no_sync lie beside them."""
+
+    def __init__(self, trace: Trace, reduced: int) -> None:
+        self.trace, self.reduced = trace, reduced
+        self.unreduced = self.activations = 0
+        self.largest = [0, 0, 0, 0]
+
+    def note(self, gradients: int = 0, activations: int = 0, gathered: int = 0) -> None:
+        """Of one moment, with these bytes on top of the lasting ones."""
+        parts = (self.reduced + self.unreduced + gradients, self.activations + activations, gathered)
+        self.largest = list(map(max, self.largest, (*parts, sum(parts))))
+
+    def run(self, is_first: bool, syncs: bool) -> None:
+        self.activations = 0
+        for stretch in (stretch for phase in self.trace.phases for stretch in phase.stretches):
+            self.note(activations=stretch.highest)
+            self.activations += stretch.change
+            self.unreduced += stretch.gradient * (is_first - syncs)
+
+
+class _ShardedReplay(_Replay):
+    """FSDP2. The root unit stays gathered from the start of forward to the end of backward."""
+
+    def __init__(self, trace: Trace, ranks: int) -> None:
+        super().__init__(trace, reduced=0)
+        self.ranks = ranks
+        self.sent = 0  # A reduce-scatter's input is kept until the next one.
+        self.holds_unreduced = False
+
+    def run(self, is_first: bool, syncs: bool) -> None:
+        phases, root = self.trace.phases, self._whole(self.trace.root)
+        self.activations = self.sent = 0
+        received = self._received(self.trace.root)
+        for phase, following in zip(phases, (*phases[1:], phases[-1]), strict=True):
+            # In backward the next unit is on its way. In forward a buffer is kept until the next one has arrived.
+            if phase.is_backward:
+                received = self._received(following.unit)
+            elif phase.unit:
+                self.note(gathered=root + received + self._received(phase.unit))
+                received = self._received(phase.unit)
+            gathered = root + self._whole(phase.unit) + received
+            for stretch in phase.stretches:
+                self.note(self.sent, stretch.highest, gathered)
+                self.activations += stretch.change
+                self.unreduced += 0 if self.holds_unreduced else stretch.gradient
+            if phase.is_backward and phase.unit and syncs:
+                self._reduce(phase.unit, is_first, gathered=root + received)
+        if syncs:
+            self._reduce(self.trace.root, is_first, gathered=0)
+        self.holds_unreduced = not syncs
+
+    def _reduce(self, unit: Unit, is_first: bool, gathered: int) -> None:
+        shard = _shard_bytes(_trained(unit), self.ranks)
+        self.sent = shard * self.ranks
+        self.note(self.sent, gathered=gathered)
+        self.unreduced = max(self.unreduced - _shard_bytes(_trained(unit), 1), 0)
+        self.note(self.sent + shard, gathered=gathered)
+        self.reduced += shard if is_first or self.holds_unreduced else 0
+
+    def _whole(self, unit: Unit) -> int:
+        return _shard_bytes(unit, self.ranks) * self.ranks
+
+    def _received(self, unit: Unit) -> int:
+        """A unit arrives in one flat buffer, and is copied out of it."""
+        return self._whole(unit) if self.ranks > 1 else 0

@@ -1,0 +1,134 @@
+"""A plan as text for a terminal, and as JSON."""
+
+import shlex
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from ..finetune.settings import Settings, flag
+from .plan import CONTEXT_BYTES, FRAGMENTATION, Plan, Row, usable_bytes
+
+_WIDTH = 80
+_GIB, _MIB = 1 << 30, 1 << 20
+_HEADINGS = {
+    "weights": "weights",
+    "gradients": "grads",
+    "optimizer": "optim",
+    "activations": "activ",
+    "gathered": "gather",
+    "peak": "peak",
+    "traffic": "sent",
+}
+_ALWAYS_GIVEN = ("model", "data", "output", "nproc", "plugin", "bits", "memory", "max_length")
+_GIVEN_IF_CHANGED = ("batch_size", "micro_tokens", "lora_rank", "lora_targets", "optimizer", "precision")
+
+
+def command(settings: Settings) -> list[str]:
+    """Its parts, each an option with its value, quoted for a shell."""
+    defaults = Settings(settings.model, settings.data, settings.output, full=settings.full).completed()
+    changed = [name for name in _GIVEN_IF_CHANGED if getattr(settings, name) != getattr(defaults, name)]
+    parts = {name: f"{flag(name)} {shlex.quote(str(getattr(settings, name)))}" for name in (*_ALWAYS_GIVEN, *changed)}
+    return ["colossal-lite finetune", *(parts | ({"bits": "--full"} if settings.full else {})).values()]
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "model": plan.job.model,
+        "parameters": plan.parameters,
+        "gpus": plan.gpus,
+        "gpu_memory": plan.gpu_memory,
+        "usable_memory": usable_bytes(plan.gpu_memory),
+        "seq_len": plan.job.max_length,
+        "batch_size": plan.job.batch_size,
+        "micro_batches": plan.micro_batches,
+        "micro_batch_tokens": plan.micro_batch_tokens,
+        "rows": [
+            {name: getattr(row.settings, name) for name in ("plugin", "full", "bits", "memory")}
+            | asdict(row.needs)
+            | {"fits": row.fits, "command": " ".join(command(row.settings))}
+            for row in plan.rows
+        ],
+        "command": plan.best and " ".join(command(plan.best.settings)),
+        "advice": None if plan.best else _advice(plan),
+        "notes": plan.notes,
+    }
+
+
+def as_text(plan: Plan) -> str:
+    job = plan.job
+    unit, unit_name = (_GIB, "GiB") if max(row.needs.peak for row in plan.rows) >= _GIB else (_MIB, "MiB")
+    precision = "bf16" if job.precision == "auto" else job.precision
+    header = (
+        f"{job.model}: {plan.parameters:,} parameters, on {plan.gpus} x {_size(plan.gpu_memory)}, in {precision}. "
+        f"A step takes {job.batch_size} x {job.max_length:,} tokens; each GPU runs {plan.micro_batches} x at most "
+        f"{plan.micro_batch_tokens:,}. Sizes are in {unit_name}, for one GPU."
+    )
+    legend = (
+        "base: the bits of the frozen weights under LoRA, or full fine-tuning. gather: FSDP's gathered weights and "
+        "buffers. peak: the most that is held at once. sent: traffic a step. "
+        f"A row fits if its peak is within {_size(usable_bytes(plan.gpu_memory))}, which leaves "
+        f"{_size(CONTEXT_BYTES)} for the CUDA context and {FRAGMENTATION:.0%} of the rest for fragmentation."
+    )
+    sections = [_paragraph(header), _table(plan.rows, unit), _paragraph(legend)]
+    sections += [_paragraph(f"Note: {note}") for note in plan.notes]
+    if plan.best is None:
+        return "\n\n".join([*sections, _paragraph(_advice(plan))])
+    lines = [""]
+    for part in command(plan.best.settings):
+        if lines[-1] and len(lines[-1]) + len(part) + 3 > _WIDTH:
+            lines.append("   ")
+        lines[-1] += f" {part}" if lines[-1] else f"  {part}"
+    lead = f"The best {_training(plan)} row that fits, with a peak of {_size(plan.best.needs.peak)}:"
+    return "\n\n".join([*sections, lead, " \\\n".join(lines)])
+
+
+def _table(rows: list[Row], unit: int) -> str:
+    cells = [["plugin", "base", "memory", *_HEADINGS.values(), "fits"]]
+    for row in rows:
+        sizes = (getattr(row.needs, name) / unit for name in _HEADINGS)
+        cells.append(
+            [
+                str(row.settings.plugin),
+                "full" if row.settings.full else str(row.settings.bits),
+                row.settings.memory,
+                *(f"{size:.{2 if size < 9.995 else 1 if size < 99.95 else 0}f}" for size in sizes),
+                "yes" if row.fits else "no",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = "<<<" + ">" * len(_HEADINGS) + "<"
+    return "\n".join(
+        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(line, aligns, widths, strict=True)).rstrip()
+        for line in cells
+    )
+
+
+def _advice(plan: Plan) -> str:
+    job, needs = plan.job, plan.smallest.needs
+    length = job.max_length or 0
+    # Fewer tokens help only if the rest fits.
+    shorter = needs.weights + needs.optimizer + needs.gathered < usable_bytes(plan.gpu_memory)
+    remedies = [
+        (plan.gpus_needed, f"{plan.gpus_needed} GPUs of this size"),
+        (shorter and plan.micro_batch_tokens > length, f"--micro-tokens {length}"),
+        (shorter, "a shorter --seq-len"),
+        (job.full and job.optimizer == "adamw", "--optimizer adamw-8bit"),
+        (job.full, "LoRA in place of --full"),
+        (True, f"GPUs with {_size(needs.peak / (1 - FRAGMENTATION) + CONTEXT_BYTES)} or more"),
+    ]
+    return (
+        f"No {_training(plan)} row fits: the smallest needs {_size(needs.peak)}. Try "
+        f"{', '.join(remedy for applies, remedy in remedies if applies)}, or a smaller model."
+    )
+
+
+def _training(plan: Plan) -> str:
+    return "full fine-tuning" if plan.job.full else "LoRA"
+
+
+def _size(count: float) -> str:
+    return f"{count / _GIB:.1f} GiB" if count >= _GIB else f"{count / _MIB:.0f} MiB"
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

@@ -1,0 +1,118 @@
+"""The model as `finetune` builds it, but without values, and with each repeated block standing for its like."""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ..booster import Booster
+from ..finetune import assembly
+from ..finetune.settings import Settings
+from ..plugins import Plugin
+from ..plugins.fsdp_units import choose_units
+from ..plugins.meta import compute_buffers_left_on_meta
+from ..quantization.convert import quantized_layers
+from ..transforms.precision import storage_dtype
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model: nn.Module
+    parameters: int  # of the whole model, without an adapter
+    # FSDP's units, and how many blocks of the whole model each one stands for.
+    units: Counter[nn.Module]
+    skipped: list["SkippedBlock"]
+
+
+class SkippedBlock(nn.Module):
+    """Takes the place of a block that is just `like` an earlier one, and hands its input on."""
+
+    def __init__(self, like: nn.Module) -> None:
+        super().__init__()
+        # Not as a child, which peft would adapt a second time.
+        self.__dict__["like"] = like
+        self.other_outputs: list[None] | None = None
+        like.register_forward_hook(self._note_outputs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Some models ask a block which mask it wants.
+        value = vars(self.__dict__["like"]).get(name)
+        return value if isinstance(value, str | int) and not name.startswith("_") else super().__getattr__(name)
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        return hidden_states if self.other_outputs is None else (hidden_states, *self.other_outputs)
+
+    def _note_outputs(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        self.other_outputs = None if isinstance(outputs, Tensor) else [None] * (len(outputs) - 1)
+
+
+class _NoPlacement(Plugin):
+    _places_weights = True
+
+
+def meta_model(config: Any) -> nn.Module:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def build_skeleton(config: Any, settings: Settings) -> Skeleton:
+    """Its tensors are hollow."""
+    model = meta_model(config)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    skipped = _skip_repeated_blocks(model)
+    # As in assembly.make_booster, whose plugins need a process group.
+    booster = Booster(
+        mixed_precision="bf16" if settings.precision == "auto" else settings.precision,
+        plugin=_NoPlacement(),
+        activation_checkpointing=settings.memory == "lean",
+        fused_loss=True,
+    )
+    if not settings.full:
+        model = assembly.add_adapter(settings, booster, model)
+    booster.boost(model)
+    assembly.set_training(model, True)
+    compute_buffers_left_on_meta(model)
+    for layer in quantized_layers(model).values():
+        layer.source = None
+    replacements: dict[Tensor, Tensor] = {
+        old: nn.Parameter(_hollow(old, storage_dtype(model, old)), old.requires_grad) for old in model.parameters()
+    }
+    replacements |= {old: _hollow(old, old.dtype) for old in model.buffers() if old.is_meta}
+    for module in model.modules():
+        for name, old in (*module._parameters.items(), *module._buffers.items()):
+            if old is not None and old in replacements:
+                setattr(module, name, replacements[old])
+    units = Counter(choose_units(model, None, []))
+    units.update(block.like for block in skipped)
+    return Skeleton(model, parameters, units, skipped)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return tensor.ndim > 0 and not any(tensor.stride())
+
+
+def _hollow(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """One element, repeated. Not a fake tensor, because the fast paths leave tensor subclasses to torch and peft."""
+    return torch.zeros((), dtype=dtype).expand(like.shape) if like.numel() > 1 else torch.zeros(like.shape, dtype=dtype)
+
+
+def _skip_repeated_blocks(model: nn.Module) -> list[SkippedBlock]:
+    """The first and last of a list stay: the one may need no gradient for its input, and the other feeds the loss."""
+    units, skipped = set(choose_units(model, None, [])), []
+    for blocks in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
+        first_of_kind: dict[Any, nn.Module] = {}
+        for index in range(1, len(blocks) - 1):
+            block = blocks[index]
+            if block in units and (like := first_of_kind.setdefault(_kind(block), block)) is not block:
+                blocks[index] = SkippedBlock(like)
+                skipped.append(blocks[index])
+    return skipped  # type: ignore[return-value]
+
+
+def _kind(block: nn.Module) -> tuple[Any, ...]:
+    shapes = tuple((name, parameter.shape) for name, parameter in block.named_parameters())
+    return type(block), shapes, tuple(str(getattr(inner, "sliding_window", None)) for inner in block.modules())
