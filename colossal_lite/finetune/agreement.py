@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import socket
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +36,34 @@ def everyone(action: Callable[[], T]) -> T:
         if found is not None:
             raise UserError(found if rank == 0 else f"On rank {rank}: {found}")
     return result
+
+
+def watch_link(host: str, port: int, timeout: float, on_cut: Callable[[], None]) -> None:
+    """Calls `on_cut`, in another thread, once `host` has been out of reach for `timeout` seconds.
+
+    Over a dead link, a call to torch's store ignores its timeout and waits until the kernel gives up on the
+    connection. So we hold an idle connection to the store, and tell the kernel when to give up on that one.
+    """
+
+    def watch() -> None:
+        try:
+            link = socket.create_connection((host, port))
+        except OSError:
+            return  # The launch reports that.
+        with link:
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(timeout * 1000), 2**31 - 1))
+            try:
+                link.recv(1)
+            except ConnectionError:
+                return  # An answer, so the link is up.
+            except OSError:
+                on_cut()
+
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def require_shared(folder: Path) -> None:

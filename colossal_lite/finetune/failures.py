@@ -30,10 +30,7 @@ def explain(error: BaseException, settings: Settings) -> str | None:
             "interface that joins the hosts, and check that the link is up and no firewall is in the way."
         )
     if isinstance(error, RuntimeError) and _TIMED_OUT.search(text):
-        return (
-            f"{LOST_A_RANK}: no answer within {settings.timeout:g} s (--timeout). The link between the hosts is down, "
-            f"or a rank is stuck or never started. {_RESUME}"
-        )
+        return explain_silence(settings)
     if isinstance(error, RuntimeError) and _DISCONNECTED.search(text):
         return f"{LOST_A_RANK}: it died, or the connection broke. {_RESUME}"
     return f"{brief(error)}. {_RESUME}" if isinstance(error, OSError) else None
@@ -43,6 +40,13 @@ def is_lost_rank(error: BaseException) -> bool:
     """gloo raises a plain RuntimeError, so only the text tells."""
     patterns = (_UNREACHABLE, _TIMED_OUT, _DISCONNECTED)
     return isinstance(error, RuntimeError) and any(pattern.search(str(error)) for pattern in patterns)
+
+
+def explain_silence(settings: Settings) -> str:
+    return (
+        f"{LOST_A_RANK}: no answer within {settings.timeout:g} s (--timeout). The link between the hosts is down, "
+        f"or a rank is stuck or never started. {_RESUME}"
+    )
 
 
 def explain_signal(rank: int, name: str, settings: Settings) -> str:

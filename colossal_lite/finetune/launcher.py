@@ -25,9 +25,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from .. import launch_from_torch
-from .agreement import everyone, gather
+from .agreement import everyone, gather, watch_link
 from .errors import UserError, printable
-from .failures import LOST_A_RANK, explain, explain_signal
+from .failures import LOST_A_RANK, explain, explain_signal, explain_silence
 from .preparation import Job, prepare
 from .reports import say
 from .settings import Settings
@@ -71,6 +71,12 @@ def _run_under_torchrun(settings: Settings) -> int:
         if not is_shared or os.environ.get("LOCAL_RANK", "0") == "0":
             _print_error(message, is_shared)
 
+    def give_up() -> None:
+        report(explain_silence(settings), False)
+        _exit_now(_FAILED)
+
+    if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+        watch_link(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), settings.timeout, give_up)
     return _run_rank(settings, prepare_alike, report)
 
 
