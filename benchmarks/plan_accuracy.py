@@ -48,12 +48,14 @@ class Meter(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.storages, self.peak, self.sent = weakref.WeakSet(), 0, 0
+        self.storages, self.peak, self.sent = {}, 0, 0
 
     def watch(self, values):
         for value in values:
             if type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta:
-                self.storages.add(value.untyped_storage())
+                storage = value.untyped_storage()
+                if (key := id(storage)) not in self.storages:
+                    self.storages[key] = weakref.ref(storage, lambda _, key=key: self.storages.pop(key))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind is not torch.Tensor for kind in types):
@@ -62,7 +64,8 @@ class Meter(TorchDispatchMode):
         outputs = func(*args, **(kwargs or {}))
         self.watch(tree_leaves((args, outputs)))
         if not func.is_view:
-            self.peak = max(self.peak, sum(map(torch.UntypedStorage.nbytes, list(self.storages))))
+            live = [reference() for reference in list(self.storages.values())]
+            self.peak = max(self.peak, sum([storage.nbytes() for storage in live if storage is not None]))
         if func.namespace == "c10d":
             # As a ring would: (ranks - 1) / ranks of the whole, and twice that for an all-reduce.
             whole = max(value.nbytes for value in tree_leaves(args) if isinstance(value, torch.Tensor))
@@ -70,7 +73,7 @@ class Meter(TorchDispatchMode):
         return outputs
 
 
-def save_model(folder, family, layers=6, dtype=torch.bfloat16, **options):
+def save_model(folder, family, layers, dtype=torch.bfloat16, **options):
     """A random model with a real one's proportions, and beside it samples that are longer than any test needs."""
     shape = {"hidden_size": 256, "num_hidden_layers": layers, "num_attention_heads": 4, "vocab_size": 2048}
     if family != "gpt2":
@@ -103,11 +106,11 @@ def predict(settings, ranks, device):
     return estimate(trace, settings, ranks, micro_batches)
 
 
-def compare(folder, family, ranks, device, options):
+def compare(folder, family, ranks, device, options, layers=6):
     """The estimate, and what each rank measured."""
     model = Path(folder, family)
     if not model.exists():
-        save_model(model, family, **MODELS[family])
+        save_model(model, family, layers, **MODELS[family])
     options = {"precision": "bf16", "max_length": 128, "batch_size": 2 * ranks, "max_steps": 2} | options
     settings = Settings(str(model), str(model / "data.jsonl"), str(Path(folder, "output")), **options).completed()
     return predict(settings, ranks, device), run_ranks(ranks, measure, settings, device)

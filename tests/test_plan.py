@@ -53,7 +53,7 @@ def parsed_by_finetune(command):
     "setup", plan_accuracy.SETUPS, ids=lambda setup: "-".join(map(str, (*setup[:3], *setup[3].values())))
 )
 def test_peak_and_traffic_match_a_real_step(folder, setup):
-    planned, measured = plan_accuracy.compare(folder, *setup)
+    planned, measured = plan_accuracy.compare(folder, *setup, layers=4)
     for rank in measured:
         assert planned.peak == pytest.approx(rank["peak"], rel=0.15)
         # The loss, the norm and the ranks' own messages add a few hundred bytes.

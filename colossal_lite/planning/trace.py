@@ -72,7 +72,7 @@ def trace_micro_batch(config: Any, settings: Settings, lengths: list[int], devic
         skeleton = build_skeleton(config, settings)
         samples = [(np.ones(length, dtype=np.int64),) * 2 for length in lengths]
         with _Recorder(skeleton, is_packed=len(lengths) > 1) as recorder:
-            skeleton.model(**pack(samples, torch.device("cpu"))).loss.backward()  # type: ignore[arg-type]
+            skeleton.model(**pack(samples, torch.device("cpu"))).loss.backward()
     return recorder.trace()
 
 
