@@ -155,6 +155,7 @@ class Booster:
         if optimizer is not None:
             optimizer = optimizer if isinstance(optimizer, OptimizerWrapper) else OptimizerWrapper(optimizer)
             optimizer._model, optimizer._loss_scale = wrapped, self._loss_scale
+            optimizer._keeps_fp32_weights = self._dtype is not None
         if isinstance(criterion, nn.Module):
             criterion.to(device)
         return wrapped, optimizer, criterion, dataloader, lr_scheduler

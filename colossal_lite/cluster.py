@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 __all__ = ["DistCoordinator"]
 
+# Work that still needs the process group, such as an asynchronous save.
+finish_before_destroy: list[Callable[[], None]] = []
+
 
 def require_launch(user: str) -> None:
     if not dist.is_initialized():
@@ -65,4 +68,6 @@ class DistCoordinator:
                 self.block_all(process_group)
 
     def destroy(self, process_group: dist.ProcessGroup | None = None) -> None:
+        for finish in finish_before_destroy:
+            finish()
         dist.destroy_process_group(process_group)

@@ -4,6 +4,7 @@ import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,7 +38,7 @@ class Peers:
         if self._channel not in channels:
             channels[self._channel] = dist.new_group(
                 dist.get_process_group_ranks(self.group),
-                timeout=self.group.get_group_store().timeout,
+                timeout=timeout_of(self.group),
                 backend="gloo",
                 use_local_synchronization=self.size < dist.get_world_size(),
             )
@@ -88,7 +89,7 @@ class Peers:
         store = self.group.get_group_store()
         # A rank that missed a failed call doesn't know of it, so calls are numbered by successes.
         key = f"colossal_lite/roll_call/{_roll_calls.get(self.group, 0)}"
-        patience = patience if self.rank == 0 else max(patience, store.timeout.total_seconds())
+        patience = patience if self.rank == 0 else max(patience, timeout_of(self.group).total_seconds())
         deadline, pause = time.monotonic() + patience, 1e-4
         present = store.add(key, 1)
         while present < self.size:
@@ -105,6 +106,16 @@ class Peers:
             pause = min(pause * 1.5, 0.05)
             present = store.add(key, 0)
         _roll_calls[self.group] = _roll_calls.get(self.group, 0) + 1
+        actions = self.gather(action)
+        if (other := next((rank for rank, called in enumerate(actions) if called != actions[0]), None)) is not None:
+            raise RuntimeError(
+                f"Every rank must call {actions[0]}(), but rank {other} called {actions[other]}() instead. "
+                "Move it out of any `if rank == 0`."
+            )
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    return group.get_group_store().timeout  # type: ignore[attr-defined]
 
 
 def _sendable(error: Exception) -> Exception:

@@ -1,6 +1,6 @@
 """Treats plain tensors and FSDP's DTensors alike. A DTensor here is always split by rows, as `torch.chunk` does."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,7 @@ def whole(tensor: Tensor) -> Tensor:
     """All of `tensor`, detached. Every rank of its shard group must call this."""
     if isinstance(tensor, DTensor):
         # An offloaded shard has to be on the mesh's device to travel.
-        return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
     return tensor.detach()
 
 

@@ -24,6 +24,7 @@ from tests.models import (
     loss_of,
     nf4,
     own_part,
+    randomize_adapter,
     sgd,
     tiny,
     train,
@@ -271,6 +272,23 @@ def test_the_merged_model_gives_the_trained_logits(plugin, family, quantization,
     assert relative_error(logits_of(model), expected) < 1e-5
 
 
+def test_merging_a_model_that_the_user_quantized_and_adapted(tmp_path):
+    tiny("gpt2").save_pretrained(tmp_path / "base")
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=config)
+    model = Booster().boost(randomize_adapter(get_peft_model(model, lora())))[0]
+    Booster().save_merged_as_pretrained(model, tmp_path / "merged")
+    assert (
+        relative_error(
+            logits_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")), logits_of(model)
+        )
+        < 1e-5
+    )
+    model.transformer.ln_f.requires_grad_(True)
+    with pytest.warns(UserWarning, match=r"ln_f.*NOT saved"):
+        Booster().save_lora_as_pretrained(model, tmp_path / "adapter")
+
+
 def built_on_meta(plugin, folder):
     with torch.device("meta"):
         model = tiny(tie_word_embeddings=True)
@@ -300,10 +318,14 @@ def only_rank_zero_has_weights():
     assert relative_error(logits_of(model), logits_of(quantize_model(tiny(), nf4()))) < 1e-6
 
     def initialize(module):
-        module.to_empty(device="cpu", recurse=False).reset_parameters()
+        for parameter in module.to_empty(device="cpu", recurse=False).parameters(recurse=False):
+            nn.init.constant_(parameter, 0.5)
 
-    _, model, _ = boosted("fsdp", nn.Linear(4, 4, device="meta"), plugin_options={"param_init_fn": initialize})
-    assert 0 < model(torch.ones(4)).norm() < 5
+    with torch.device("meta"):
+        model = tiny(tie_word_embeddings=True)
+    boosted("fsdp", model, plugin_options={"param_init_fn": initialize})
+    assert model.lm_head.weight is model.model.embed_tokens.weight and (shards.whole(model.lm_head.weight) == 0.5).all()
+    assert_identical(dict(model.named_buffers()), dict(tiny().named_buffers()))
 
 
 def test_weights_can_come_from_rank_zero_or_from_a_function():

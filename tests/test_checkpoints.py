@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from colossal_lite import Booster
+from colossal_lite.checkpoint_io import slices
+from colossal_lite.cluster import DistCoordinator
 from tests.kill_saves import kill_during_saves
 from tests.models import (
     Net,
@@ -26,6 +29,7 @@ from tests.models import (
     fill_with_junk,
     global_batch,
     lora,
+    loss_of,
     nf4,
     tiny,
     train,
@@ -282,12 +286,59 @@ def rank_zero_alone(root):
     dist.barrier()
     booster.checkpoint_io.arrival_timeout = 60
     booster.save_checkpoint(root, 1, model, optimizer)
+    with pytest.raises(RuntimeError, match=r"Every rank must call save_model.*rank 1 called save_optimizer"):
+        booster.save_optimizer(optimizer, root / "file") if dist.get_rank() else booster.save_model(
+            model, root / "file"
+        )
     with pytest.raises(OSError, match="shared folder"):
         booster.load_checkpoint(root / "elsewhere" if dist.get_rank() else root, model)
 
 
 def test_a_save_on_rank_zero_alone_is_an_error_and_the_group_survives(tmp_path):
     run_ranks(2, rank_zero_alone, tmp_path)
+
+
+def destroyed_while_saving(root, politely):
+    booster, model, _ = boosted("fsdp", Net())
+    booster.save_checkpoint(root, 1, model)
+    write_slices, started, destroyed = slices.write_slices, threading.Event(), threading.Event()
+
+    def write_late(*args):
+        started.set()
+        if not politely:
+            destroyed.wait(60)
+        write_slices(*args)
+
+    slices.write_slices = write_late
+    booster.save_checkpoint(root, 2, model, keep_last=1, use_async=True)
+    if politely:
+        return DistCoordinator().destroy()
+    started.wait(60)
+    dist.barrier()
+    dist.destroy_process_group()
+    destroyed.set()
+    with pytest.raises(Exception, match="wait_for_saves"):
+        booster.wait_for_saves()
+
+
+@pytest.mark.parametrize("politely", [True, False])
+def test_destroying_the_group_during_a_save_loses_nothing(politely, tmp_path):
+    run_ranks(2, destroyed_while_saving, tmp_path, politely)
+    model = Net(seed=1)
+    assert Booster().load_checkpoint(tmp_path, model).step == 1 + politely
+    assert_identical(weights(model), weights(Net()))
+
+
+def resumed_on_meta(root):
+    booster, model, _ = boosted("fsdp", Net())
+    booster.save_checkpoint(root, 1, model)
+    _, empty, _ = boosted("fsdp", Net().to("meta"))
+    booster.load_checkpoint(root, empty)
+    assert loss_of(empty, global_batch("net", 0)) == loss_of(model, global_batch("net", 0))
+
+
+def test_a_model_built_on_meta_resumes(tmp_path):
+    run_ranks(2, resumed_on_meta, tmp_path)
 
 
 AT_EXIT = """

@@ -403,3 +403,82 @@ def test_the_loader_advances_its_epoch_and_its_batches_dont_depend_on_the_rank_c
     assert whole[0] != whole[1] != whole[2] and whole[3:] == whole[1:3]
     for epoch, *parts in zip(whole, *halves, strict=True):
         assert [sorted(batch) for batch in epoch] == [sorted(a + b) for a, b in zip(*parts, strict=True)]
+
+
+def saved_for_backward():
+    _, model, _ = boosted("fsdp", nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))), mixed_precision="bf16")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        loss = model(torch.ones(2, 256)).sum()
+    held = sum(tensor.untyped_storage().nbytes() for tensor in saved)
+    loss.backward()
+    return held
+
+
+def test_mixed_precision_keeps_no_whole_copy_of_a_sharded_weight():
+    assert 0 < run_ranks(2, saved_for_backward)[0] < 256 * 256
+
+
+class TwoHeads(Branching):
+    def forward(self, x):
+        return [branch(x).square().mean() for branch in self.branches]
+
+
+def losses_of_different_heads():
+    _, model, _ = boosted("fsdp", TwoHeads())
+    x = own_part(global_batch("net", 0))["x"]
+    for used in ([dist.get_rank()], [1] if dist.get_rank() else [0, 1]):
+        with pytest.raises(RuntimeError, match=r"different branches.*auto_wrap_policy"):
+            sum(loss for head, loss in enumerate(model(x)) if head in used).backward()
+
+
+def test_losses_on_different_units_are_an_error():
+    run_ranks(2, losses_of_different_heads)
+
+
+def looked_at_and_unfrozen():
+    model = Net()
+    model.temperature.requires_grad_(False)
+    _, model, _ = boosted("fsdp", model)
+    model.temperature.requires_grad_(True)
+    loss = loss_of(model, own_part(global_batch("net", 0)))
+    if dist.get_rank() == 0:
+        next(model.parameters())
+    loss.backward()
+    return gradients(model)
+
+
+def test_fsdp_survives_a_look_at_the_parameters_on_one_rank_and_follows_unfreezing():
+    loss_of(model := Net(), global_batch("net", 0)).backward()
+    assert_close(run_ranks(2, looked_at_and_unfrozen)[1], gradients(model), 1e-5)
+
+
+def test_a_16_bit_weight_unfrozen_after_boost_is_refused():
+    model = nn.Linear(2, 2).bfloat16()
+    model.bias.requires_grad_(False)
+    model, optimizer, *_ = Booster(mixed_precision="bf16").boost(model, torch.optim.SGD(model.parameters()))
+    model.bias.requires_grad_(True)
+    model(torch.ones(2)).sum().backward()
+    with pytest.raises(RuntimeError, match="unfrozen after boost"):
+        optimizer.step()
+
+
+def accumulating_in_another_dtype():
+    policy = torch.distributed.fsdp.MixedPrecision(torch.bfloat16, reduce_dtype=torch.float32)
+    booster, model, optimizer = boosted(
+        "fsdp", Branching(), plugin_options={"mixed_precision": policy, "auto_wrap_policy": one_unit}
+    )
+    x = own_part(global_batch("net", 0))["x"]
+    for discard in (True, False):
+        with booster.no_sync(model):
+            model(x, dist.get_rank()).backward()
+        if discard:
+            optimizer.zero_grad()
+    model(x, dist.get_rank()).backward()
+    return gradients(model)
+
+
+def test_no_sync_with_a_reduce_dtype_and_unused_parameters():
+    model, x = Branching(), global_batch("net", 0)["x"]
+    sum(model(x[rank::2], rank) for rank in range(2)).backward()
+    assert_close(run_ranks(2, accumulating_in_another_dtype)[0], gradients(model), 0.02)

@@ -1,5 +1,6 @@
 """A LoRA adapter as a folder that peft opens."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -42,4 +43,12 @@ def _names_in_adapter(state: ModelState) -> list[str]:
         for adapter in model.peft_config
         for value in get_peft_model_state_dict(model, stand_ins, adapter).values()
     }
-    return [name for name, stand_in in stand_ins.items() if id(stand_in) in chosen]
+    names = [name for name, stand_in in stand_ins.items() if id(stand_in) in chosen]
+    saved = {id(state.values[name]) for name in names}
+    if lost := [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in saved]:
+        warnings.warn(
+            f"{len(lost)} trained weights, such as {lost[0]}, are not part of the adapter and are NOT saved with it. "
+            "List them in LoraConfig(modules_to_save=...), or keep them with save_model().",
+            stacklevel=5,
+        )
+    return names

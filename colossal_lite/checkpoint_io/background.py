@@ -7,9 +7,10 @@ import threading
 import traceback
 from collections.abc import Callable
 
+import torch.distributed as dist
 from torch import Tensor
 
-from .. import shards
+from .. import cluster, shards
 
 _last: threading.Thread | None = None
 _errors: list[Exception] = []
@@ -23,7 +24,9 @@ def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def submit(save: Callable[[], None]) -> None:
     global _last
     # Python waits for such a thread before it exits, and before the process group is taken down.
-    _last = threading.Thread(target=_run, args=(save, _last), name="colossal_lite save", daemon=False)
+    _last = threading.Thread(
+        target=_run, args=(save, _last, dist.is_initialized()), name="colossal_lite save", daemon=False
+    )
     _last.start()
 
 
@@ -38,12 +41,17 @@ def wait() -> None:
         raise first
 
 
-def _run(save: Callable[[], None], previous: threading.Thread | None) -> None:
+cluster.finish_before_destroy.append(wait)
+
+
+def _run(save: Callable[[], None], previous: threading.Thread | None, had_group: bool) -> None:
     if previous is not None:
         previous.join()
     try:
         save()
     except Exception as error:
+        if had_group and not dist.is_initialized():
+            error.add_note("Call booster.wait_for_saves() before destroy_process_group().")
         print(f"colossal_lite: an asynchronous save failed: {error!r}", file=sys.stderr, flush=True)
         _errors.append(error)
 

@@ -103,7 +103,7 @@ def _dense_copy(module: nn.Module, whole: dict[Tensor, Tensor]) -> Any:
             widened(module.bias),
         )
         return dense
-    duplicate = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule)))
+    duplicate: Any = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule)))
     # Hooks and wrapped methods belong to the live module.
     for key, value in module.__dict__.items():
         if key != "forward":

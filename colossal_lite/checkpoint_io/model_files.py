@@ -150,6 +150,8 @@ def _match(state: ModelState, shapes: dict[str, Any], strict: bool, source: Path
     ]
     if misshapen or not targets or (strict and (missing or extra)):
         hint = "" if misshapen or not targets else " Pass strict=False to load the rest."
+        if missing and extra and hasattr(state.model, "base_model_prefix"):
+            hint = " If these are names that transformers converts, load with from_pretrained(), which maps the files."
         raise RuntimeError(f"{source} doesn't fit the model. {describe_mismatch(missing, extra, misshapen)}{hint}")
     return targets
 

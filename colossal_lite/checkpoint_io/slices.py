@@ -156,6 +156,9 @@ class _Writer(_Storage, dcp.StorageWriter):
         return _done([*results, WriteResult(None, 0, {self._name: summary})])  # type: ignore[arg-type]
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        # If the process group is gone, torch carries on as though each rank were the only one.
+        if len(results) != self._description["ranks"]:
+            raise RuntimeError("The process group was destroyed during a save, so it was not committed.")
         files = {name: summary for written in results for name, summary in written[-1].storage_data.items()}
         places = {(r.index.fqn, r.index.offset): r.storage_data for written in results for r in written[:-1]}
         tensors = {}
@@ -183,6 +186,8 @@ class _Reader(_Storage, dcp.StorageReader):
         for key in self._keys:
             shape, dtype = shape_and_dtype(self._manifest, key)
             slices = self._manifest["tensors"][key]["slices"]
+            if sum(math.prod(piece["shape"]) for piece in slices) != shape.numel():
+                raise DamagedFileError(f"{self._folder / MANIFEST} lists only a part of {key}")
             chunks = [ChunkStorageMetadata(torch.Size(piece["offset"]), torch.Size(piece["shape"])) for piece in slices]
             stored[key] = dcp.TensorStorageMetadata(TensorProperties(dtype), shape, chunks)
         return dcp.Metadata(stored)
@@ -207,8 +212,6 @@ class _Reader(_Storage, dcp.StorageReader):
                     file.seek(at + first_row * math.prod(item.lengths[1:]) * dtype.itemsize)
                     if file.readinto(raw_bytes(values)) != values.nbytes:
                         raise DamagedFileError(f"{self._folder / name} ends inside {item.storage_index.fqn}")
-                    if is_direct:
-                        torch.autograd.graph.increment_version(target)
-                    else:
+                    if not is_direct:
                         target.copy_(values)
         return _done(None)

@@ -16,7 +16,7 @@ from ..peers import Peers
 from ..transforms.structure import is_peft_model
 from . import nf4_tensors, slices
 from .files import from_plain_data, plain_data
-from .fingerprint import fingerprints
+from .fingerprint import fingerprints, same_fingerprint
 from .model_state import ModelState, describe_mismatch, is_adapter_weight
 from .optimizer_files import check_scheduler_state, fit_groups, restore_scheduler
 
@@ -108,6 +108,8 @@ class TrainingState:
             tensors = {f"model/{name}": value.detach() for name, value in self._stored.items()}
             state = {} if self._optimizer is None else self._allocate_optimizer_state(manifest, run, tensors)
             slices.read_slices(folder, manifest, tensors)
+            # Bytes were read straight into memory, and a model built on meta watches for writes.
+            torch.autograd.graph.increment_version(list(self._stored.values()))
             if run["model"]:
                 self._state.model.load_state_dict(run["model"], strict=False)
             (self._state.wrapper or self._state.model).zero_grad()
@@ -139,7 +141,11 @@ class TrainingState:
             [n for n in shapes if n not in saved], [n for n in saved if n not in shapes], misshapen
         ):
             raise RuntimeError(f"{folder} doesn't fit the model. {problems}")
-        if differing := [name for name in {**base, **manifest["base"]} if base.get(name) != manifest["base"].get(name)]:
+        if differing := [
+            name
+            for name in {**base, **manifest["base"]}
+            if not same_fingerprint(base.get(name), manifest["base"].get(name))
+        ]:
             name = differing[0]
             raise RuntimeError(
                 f"{folder} was trained on another base model: {len(differing)} frozen tensors differ, such as {name} "

@@ -77,6 +77,8 @@ def summarize(job: Job, output: Output, totals: dict[str, Any], records: list[di
     everyone(lambda: output.write_json("summary.json", summary) if dist.get_rank() == 0 else None)
     if totals["eval_loss_before"] is not None and totals["eval_loss"] is not None:
         say(f"Held-out loss: {totals['eval_loss_before']:.4f} before, {totals['eval_loss']:.4f} after.")
+    elif totals["eval_loss"] is not None:
+        say(f"Held-out loss: {totals['eval_loss']:.4f}.")
     if job.settings.fp8:
         sent, saved = totals["fp8_bytes_sent"] / 1e6, totals["fp8_bytes_saved"] / 1e6
         say(f"FP8: rank 0 sent {sent:,.1f} MB and saved {saved:,.1f} MB.")

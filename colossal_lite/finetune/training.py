@@ -32,6 +32,7 @@ class Totals:
     seconds: float = 0.0
     eval_loss_before: float | None = None
     eval_loss: float | None = None
+    eval_digest: str | None = None
     fp8_bytes_sent: int = 0
     fp8_bytes_saved: int = 0
 
@@ -72,7 +73,11 @@ class Training:
     def run(self) -> int:
         self._resume()
         stop = 0
-        everyone(lambda: self.rank == 0 and self.output.write_json("run.json", {"settings": self.job.identity}))
+        everyone(lambda: None if self.rank else self.output.write_json("run.json", {"settings": self.job.identity}))
+        if (digest := self.job.held_out and self.job.held_out.fingerprint) and digest != self.totals.eval_digest:
+            # Losses on other held-out data can't be compared with those to come.
+            self.totals.eval_loss_before, self.totals.eval_digest = None, digest
+            self.totals.eval_loss = self._evaluate() if self.step == self.job.steps else None
         if self.step == 0:
             self.totals.eval_loss_before = self._evaluate()
         assembly.set_training(self.model, True)

@@ -16,7 +16,11 @@ class LossScale:
         """Returns the factor by which the scale changed."""
         self.clean_steps = 0 if overflowed else (self.clean_steps + 1) % _GROWTH_INTERVAL
         factor = 1.0 if self.clean_steps else 0.5 if overflowed else 2.0
-        if not 2.0**-14 <= self.value * factor <= 2.0**32:
+        if self.value * factor < 2.0**-14:
+            raise FloatingPointError(
+                "The gradients aren't finite at any loss scale. Use bf16, or a lower learning rate."
+            )
+        if self.value * factor > 2.0**32:
             return 1.0
         self.value *= factor
         return factor

@@ -22,6 +22,7 @@ class OptimizerWrapper(Optimizer):
         self.optim = optim
         self._model: ModelWrapper | None = None
         self._loss_scale: LossScale | None = None
+        self._keeps_fp32_weights = False
         self._unscaled = False
         self._overflowed = False
 
@@ -97,6 +98,11 @@ class OptimizerWrapper(Optimizer):
     def _finish_gradients(self) -> None:
         if self._model is not None:
             self._model._require_synchronized_gradients()
+        if self._keeps_fp32_weights and any(p.element_size() == 2 and p.grad is not None for p in self.parameters):
+            raise RuntimeError(
+                "A 16-bit weight was unfrozen after boost(), and would lose small updates. Let it require gradients "
+                "at boost(), which keeps it in fp32, and freeze it afterwards until its turn."
+            )
         if self._loss_scale is not None and not self._unscaled:
             gradients.scale_gradients(self.parameters, torch.tensor(1 / self._loss_scale.applied))
             self._overflowed = not gradients.global_norm(self.parameters, math.inf).isfinite()

@@ -13,6 +13,10 @@ from ..interface import ModelWrapper
 from ..peers import Peers
 
 
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 class BackwardWatcher:
     """Calls `on_start()` as a backward pass enters the model, and `on_end(used)` with the parameters it reached."""
 
@@ -39,7 +43,7 @@ class BackwardWatcher:
         if not self._running:
             self._running, self._used = True, set()
             self._on_start()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end)
+            at_end_of_backward(self._end)
 
     def _end(self) -> None:
         try:

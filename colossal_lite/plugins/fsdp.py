@@ -1,6 +1,6 @@
 """Parameters, gradients and optimizer state are split over the ranks, on torch's FSDP2."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,7 +60,8 @@ class TorchFSDPPlugin(DPPluginBase):
             if shard.size() * replicate.size() != self.world_size or shard_size not in (None, shard.size()):
                 raise ValueError("process_group=(shard, replicate) must span all ranks, and agree with shard_size.")
             shard_size = shard.size()
-        if not (auto_wrap_policy is None or callable(auto_wrap_policy) or hasattr(auto_wrap_policy, "_run_policy")):
+        is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or hasattr(auto_wrap_policy, "_run_policy")
+        if not is_policy or isinstance(auto_wrap_policy, type):
             raise TypeError("auto_wrap_policy takes a policy such as torch's ModuleWrapPolicy({YourBlock}).")
         self._mesh_groups = process_group
         self._shard_size = fsdp_options.resolve_shard_size(sharding_strategy, shard_size, self.world_size)
@@ -82,6 +83,10 @@ class TorchFSDPPlugin(DPPluginBase):
         dataloader: DataLoader | None = None,
         lr_scheduler: Any = None,
     ) -> Configured:
+        if isinstance(optimizer, torch.optim.Adafactor | torch.optim.LBFGS):
+            raise TypeError(
+                f"{type(optimizer).__name__} can't step sharded parameters. Use AdamW8bit, or TorchDDPPlugin."
+            )
         peers = Peers(self._process_group)
         if self._mesh is None:
             self._mesh = fsdp_options.build_mesh(self._mesh_groups, self._shard_size)
@@ -155,7 +160,7 @@ def _require_one_trainable_dtype(model: nn.Module, units: list[nn.Module], repli
             )
 
 
-def _cast_buffers(model: nn.Module, dtype: torch.dtype, except_in: list[nn.Module]) -> None:
+def _cast_buffers(model: nn.Module, dtype: torch.dtype, except_in: Sequence[nn.Module]) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_floating_point() and module not in except_in:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_any, tree_map_only
+from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
 
 from ..peers import Peers
 from ..transforms.structure import is_pretrained_model, wrap_method
-from .backward import BackwardWatcher, DataParallelModel
+from .backward import BackwardWatcher, DataParallelModel, at_end_of_backward
 from .lockstep import Lockstep, Unit
 
 
@@ -29,10 +29,10 @@ class FSDPModel(DataParallelModel):
         self._has_gradient: set[str] = set()
         self._syncing, self._depth = True, 0
         self._units: list[Any] = []
+        self._entered_backward: set[object] = set()
         self._watch_units()
-        for name, parameter in self._named.items():
-            if parameter.requires_grad and not isinstance(parameter, DTensor):
-                self._watcher.watch_parameter(name, parameter)
+        replicated = {name: p for name, p in self._named.items() if not isinstance(p, DTensor)}
+        root.register_forward_pre_hook(functools.partial(self._watch_replicated, replicated))
         root.register_forward_hook(self._finish_forward)
         root.register_forward_hook(self._leave, always_call=True)
         if hasattr(root, "generate"):
@@ -40,7 +40,7 @@ class FSDPModel(DataParallelModel):
             wrap_method(root, "generate", self._generate)
 
     @contextmanager
-    def no_sync(self) -> Iterator[None]:  # type: ignore[override]
+    def no_sync(self) -> Iterator[None]:
         was_syncing, self._syncing = self._syncing, False
         self.module.set_requires_gradient_sync(False)
         try:
@@ -48,6 +48,12 @@ class FSDPModel(DataParallelModel):
         finally:
             self._syncing = was_syncing
             self.module.set_requires_gradient_sync(was_syncing)
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        raise RuntimeError(
+            "A sharded model can't save itself. On every rank, call booster.save_lora_as_pretrained(), or "
+            "booster.save_model(..., shard=True) for a folder that from_pretrained opens."
+        )
 
     def _reshard(self) -> None:
         if not self._depth:
@@ -59,12 +65,14 @@ class FSDPModel(DataParallelModel):
             self._has_gradient.clear()
             for gathered in self._gathered.values():
                 gathered.grad = None
-            for unit in self._units:
-                # With a reduce_dtype of its own, FSDP keeps the sum elsewhere, and has no public way to clear it.
-                for group in unit._get_fsdp_state()._fsdp_param_groups:
-                    for parameter in group.fsdp_params:
-                        parameter.unsharded_accumulated_grad = None
+            for accumulator in self._accumulators():
+                accumulator.unsharded_accumulated_grad = None
         super()._drop_unsynchronized_gradients()
+
+    def _accumulators(self) -> list[Any]:
+        """With a reduce_dtype of its own, FSDP sums no_sync's gradients in these, which it offers no way to reach."""
+        groups = (group for unit in self._units for group in unit._get_fsdp_state()._fsdp_param_groups)
+        return [p for group in groups for p in group.fsdp_params if getattr(p, "reduce_dtype", None) is not None]
 
     def _watch_units(self) -> None:
         names = {parameter: name for name, parameter in self._named.items()}
@@ -84,13 +92,50 @@ class FSDPModel(DataParallelModel):
                 unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
                 unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
                 unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
-                unit.register_forward_hook(_copy_views, prepend=True)
+                unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
 
     def _enter(self, index: int, *_: Any) -> None:
         self._depth += index == self._root_index
         # Outside the root's forward, a unit runs only to recompute activations.
         if self._depth:
-            self._lockstep.enter(index)
+            self._entered_backward.clear()
+            self._lockstep.enter(index, torch.is_grad_enabled())
+
+    def _after_unit(self, index: int, _: nn.Module, __: Any, outputs: Any) -> Any:
+        # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
+        if tree_any(_is_tracked_view, outputs):
+            outputs = tree_map_only(_is_tracked_view, Tensor.clone, outputs)
+        hook = functools.partial(self._enter_backward, index, object())
+        for output in tree_leaves(outputs) if self._depth else ():
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(hook)
+        return outputs
+
+    def _enter_backward(self, index: int, call: object, _: Tensor) -> None:
+        """Ranks that ran the same forward still part ways here if their losses use different outputs."""
+        if not self._entered_backward:
+            at_end_of_backward(self._leave_backward)
+        if call not in self._entered_backward:
+            self._entered_backward.add(call)
+            with self._reset_on_error():
+                self._lockstep.enter(index, training=True)
+
+    def _leave_backward(self) -> None:
+        self._entered_backward.clear()
+        with self._reset_on_error():
+            self._lockstep.finish_pass()
+
+    @contextmanager
+    def _reset_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            self.module.reset_iter_state()
+            raise
+
+    def _watch_replicated(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
+        for name in [name for name, parameter in unwatched.items() if parameter.requires_grad]:
+            self._watcher.watch_parameter(name, unwatched.pop(name))
 
     def _watch_gathered(self, unwatched: dict[str, tuple[nn.Module, str]], *_: Any) -> None:
         """Gradients arrive at the gathered parameters, which FSDP makes at a unit's first forward and then keeps."""
@@ -103,7 +148,7 @@ class FSDPModel(DataParallelModel):
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
         if self._depth == 1:
-            self._lockstep.finish_forward()
+            self._lockstep.finish_pass()
             self._watcher.watch_outputs(outputs)
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
@@ -127,6 +172,11 @@ class FSDPModel(DataParallelModel):
 
     def _before_backward(self) -> None:
         self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
+        # FSDP would give a parameter that this rank hasn't used zeros of another dtype than the sums beside them.
+        for accumulator in self._accumulators() if self._syncing and self._unsynchronized else ():
+            if accumulator.unsharded_accumulated_grad is None and (like := accumulator.sharded_param).requires_grad:
+                zeros = torch.zeros(like.shape, dtype=accumulator.reduce_dtype, device=accumulator.device)
+                accumulator.unsharded_accumulated_grad = zeros
 
     def _after_backward(self, used: set[str]) -> None:
         self._has_gradient |= used
@@ -137,16 +187,11 @@ class FSDPModel(DataParallelModel):
             self._has_gradient.clear()
 
 
-def _own_modules(unit: nn.Module) -> Iterator[nn.Module]:
+def _own_modules(unit: Any) -> Iterator[nn.Module]:
     yield unit
     for child in unit.children():
         if not isinstance(child, FSDPModule):
             yield from _own_modules(child)
-
-
-def _copy_views(_: nn.Module, __: Any, outputs: Any) -> Any:
-    """Changing a view in place, as ReLU(inplace=True) may, would drop the hook that gathers the unit for backward."""
-    return tree_map_only(_is_tracked_view, Tensor.clone, outputs) if tree_any(_is_tracked_view, outputs) else None
 
 
 def _is_tracked_view(value: Any) -> bool:

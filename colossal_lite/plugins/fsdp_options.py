@@ -16,7 +16,7 @@ from torch.distributed.fsdp import (
 )
 
 from ..accelerator import get_accelerator
-from ..peers import Peers
+from ..peers import Peers, timeout_of
 
 
 def offload_policy(cpu_offload: Any) -> OffloadPolicy:
@@ -79,5 +79,5 @@ def build_mesh(process_group: Any, shard_size: int) -> DeviceMesh:
     for subgroup in mesh.get_all_groups():
         # New groups start with torch's default, not with the timeout given to launch().
         if dist.get_backend(subgroup) != "fake":
-            subgroup.set_timeout(group.get_group_store().timeout)  # type: ignore[union-attr]
+            subgroup.set_timeout(timeout_of(group))  # type: ignore[union-attr]
     return mesh

@@ -1,8 +1,8 @@
 """Keeps FSDP's gathers matched when the ranks don't run the same units.
 
-Before each unit, the ranks tell each other which one they need. Without gradients, they help with each other's
-gathers, so evaluation batches and generated lengths may differ. With gradients, different units are an error: left
-alone they would hang, or quietly mix the shards of two units of the same size.
+Before each unit, forward and backward, the ranks tell each other which one they need. Without gradients, they help
+with each other's gathers, so evaluation batches and generated lengths may differ. With gradients, different units are
+an error: left alone they would hang, or quietly mix the shards of two units of the same size.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..peers import Peers
 
-_FORWARD_DONE, _EPOCH_DONE = -1, -2
+_PASS_DONE, _EPOCH_DONE = -1, -2
 _TRAINING, _NEEDS_GATHER, _FLAGS = 1, 2, 4
 
 
@@ -45,14 +45,14 @@ class Lockstep:
         self._units.append(unit)
         return len(self._units) - 1
 
-    def enter(self, index: int) -> None:
+    def enter(self, index: int, training: bool) -> None:
         unit = self._units[index]
-        self._exchange(index * _FLAGS + _TRAINING * torch.is_grad_enabled() + _NEEDS_GATHER * (not unit.is_gathered))
+        self._exchange(index * _FLAGS + _TRAINING * training + _NEEDS_GATHER * (not unit.is_gathered))
         if torch.is_inference_mode_enabled() and not unit.is_gathered:
             unit.gather()
 
-    def finish_forward(self) -> None:
-        while max(self._exchange(_FORWARD_DONE)) >= 0:
+    def finish_pass(self) -> None:
+        while max(self._exchange(_PASS_DONE)) >= 0:
             pass
 
     def finish_epoch(self) -> None:

@@ -34,10 +34,20 @@ class UnfilledGuard:
 
 
 def initialize_meta_modules(model: nn.Module, initialize: Callable[[nn.Module], None]) -> None:
+    compute_buffers_left_on_meta(model)
+    made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
-        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if any(tensor.is_meta for tensor in tensors) and not isinstance(module, QuantizedLinear):
-            initialize(module)
+        before = dict(module.named_parameters(recurse=False))
+        buffers = dict(module.named_buffers(recurse=False))
+        if isinstance(module, QuantizedLinear) or not any(t.is_meta for t in (before | buffers).values()):
+            continue
+        initialize(module)
+        # The usual to_empty() unties weights, and wipes the buffers that had values.
+        for name, parameter in before.items():
+            setattr(module, name, made.setdefault(parameter, getattr(module, name)))
+        for name, buffer in buffers.items():
+            if not buffer.is_meta:
+                setattr(module, name, buffer)
 
 
 def compute_buffers_left_on_meta(model: nn.Module) -> None:

@@ -37,6 +37,6 @@ class BnbQuantizationConfig:
 
 def _parse_dtype(option: str, value: str | torch.dtype) -> torch.dtype:
     dtype = _DTYPES.get(value) if isinstance(value, str) else value
-    if dtype not in _DTYPES.values():
+    if dtype is None or dtype not in _DTYPES.values():
         raise ValueError(f"{option} must be 'fp32', 'fp16', 'bf16' or one of those torch dtypes, got {value!r}.")
     return dtype

@@ -87,7 +87,13 @@ def adopt_bitsandbytes_layers(model: nn.Module) -> None:
     if bnb is not None:
         adopted = {layer: _adopt_4bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear4bit)}
         adopted |= {layer: _adopt_8bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear8bitLt)}
+        for layer, replacement in adopted.items():
+            replacement.replaces_transposed = getattr(getattr(layer, "source_cls", None), "__name__", "") == "Conv1D"
         swap_modules(model, dict(adopted))
+        # If the user has called get_peft_model() already, its layers expect bitsandbytes' under them.
+        for wrapper in model.modules():
+            if type(wrapper).__module__ == "peft.tuners.lora.bnb":
+                wrapper.__class__ = sys.modules["peft.tuners.lora"].Linear
 
 
 def dense_version(layer: QuantizedLinear) -> nn.Linear:
@@ -134,7 +140,7 @@ def _quantized_version(layer: nn.Module, config: BnbQuantizationConfig) -> Quant
     return quantized
 
 
-def _adopt_4bit(layer: nn.Module) -> nn.Module:
+def _adopt_4bit(layer: nn.Module) -> QuantizedLinear:
     state = getattr(layer.weight, "quant_state", None)
     if state is None:
         raise ValueError("A bitsandbytes Linear4bit isn't quantized yet. Move the model to its device first.")
@@ -156,7 +162,7 @@ def _adopt_4bit(layer: nn.Module) -> nn.Module:
     return adopted
 
 
-def _adopt_8bit(layer: nn.Module) -> nn.Module:
+def _adopt_8bit(layer: nn.Module) -> QuantizedLinear:
     codes = layer.get_parameter("weight")
     # bitsandbytes moves the scales from the weight to the layer's state in the first forward.
     scales = getattr(codes, "SCB", None)

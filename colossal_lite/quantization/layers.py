@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from .. import shards
 from ..accelerator import get_accelerator
 from .formats import WeightFormat
-from .matmul import StoredWeight, autocast_dtype, frozen_linear
+from .matmul import StoredWeight, autocast_dtype, stored_linear
 
 
 class QuantizedLinear(nn.Linear):
@@ -63,7 +63,7 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         self.quantize_now()
         autocast = autocast_dtype(input.device)
-        outputs = frozen_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
+        outputs = stored_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
         return outputs if autocast else outputs.to(input.dtype)
 
     def extra_repr(self) -> str:

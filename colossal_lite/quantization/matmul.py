@@ -1,6 +1,6 @@
-"""A frozen weight, quantized or dense, plus an optional low-rank adapter, as one autograd function.
+"""A linear layer's weight, quantized or dense, plus an optional low-rank adapter, as one autograd function.
 
-Backward decodes the weight again, so no dense or widened copy of it stays alive between the two passes.
+Backward decodes or casts the weight again. A copy kept between the passes would be whole on every rank under FSDP.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def frozen_linear(
+def stored_linear(
     inputs: Tensor, weight: StoredWeight, bias: Tensor | None, dtype: torch.dtype, adapter: Adapter | None = None
 ) -> Tensor:
     """`inputs @ weight.T + bias`, plus the adapter's term, computed in `dtype`."""
@@ -38,7 +38,7 @@ def frozen_linear(
     down, up, scaling, dropped = adapter or (None, None, 1.0, None)
     if dropped is not None:
         dropped = dropped.reshape(rows.shape).to(dtype)
-    outputs = _FrozenLinear.apply(rows, dropped, down, up, bias, scaling, *weight)
+    outputs = _StoredLinear.apply(rows, dropped, down, up, bias, scaling, *weight)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -70,7 +70,7 @@ def _(
     return rows.new_empty(rows.shape[0], layout[0] if transposed else layout[1])
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _StoredLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -92,13 +92,13 @@ class _FrozenLinear(torch.autograd.Function):
             outputs.addmm_(narrow, up.to(rows.dtype).T, alpha=scaling)
         if bias is not None:
             outputs += bias
-        ctx.save_for_backward(values, scales, adapter_input, narrow, down, up)
+        ctx.save_for_backward(values, scales, rows if values.requires_grad else None, adapter_input, narrow, down, up)
         ctx.stored_as, ctx.scaling, ctx.has_dropout = stored_as, scaling, dropped is not None
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        values, scales, adapter_input, narrow, down, up = ctx.saved_tensors
+        values, scales, rows, adapter_input, narrow, down, up = ctx.saved_tensors
         needs_rows, needs_dropped, needs_down, needs_up, needs_bias = ctx.needs_input_grad[:5]
         if down is not None and torch.is_grad_enabled():
             # A second derivative has to see how `narrow` came about.
@@ -117,4 +117,5 @@ class _FrozenLinear(torch.autograd.Function):
             elif grad_rows is not None and not ctx.has_dropout:
                 grad_rows.addmm_(grad_narrow, down.to(grad.dtype))
         grad_bias = grad.sum(0, dtype=torch.promote_types(grad.dtype, torch.float32)) if needs_bias else None
-        return grad_rows, grad_dropped, grad_down, grad_up, grad_bias, None, None, None, None
+        grad_values = None if rows is None else grad.T @ rows
+        return grad_rows, grad_dropped, grad_down, grad_up, grad_bias, None, grad_values, None, None

@@ -80,7 +80,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 if grad_hidden is not None:
                     torch.mm(logits, weight, out=grad_hidden[rows])
                 if grad_weight is not None:
-                    grad_weight += logits.T @ hidden[rows]
+                    # In fp16 this sum over rows can overflow, and no lower loss scale would help.
+                    summed_in = wide if hidden.dtype == torch.float16 else hidden.dtype
+                    grad_weight += logits.T.to(summed_in) @ hidden[rows].to(summed_in)
                 if grad_bias is not None:
                     grad_bias += logits.sum(0, dtype=wide)
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)

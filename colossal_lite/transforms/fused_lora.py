@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..quantization.layers import QuantizedLinear
-from ..quantization.matmul import Adapter, StoredWeight, autocast_dtype, frozen_linear
+from ..quantization.matmul import Adapter, StoredWeight, autocast_dtype, stored_linear
 from .structure import is_instance, wrap_method
 
 
@@ -39,7 +39,7 @@ def _call_fused(layer: Any, peft_forward: Callable[..., Tensor], x: Tensor, *arg
         return peft_forward(x)
     dropout = layer.lora_dropout[active[0]]
     dropped = dropout(x) if dropout.training and not isinstance(dropout, nn.Identity) else None
-    outputs = frozen_linear(
+    outputs = stored_linear(
         x, weight, base.bias, dtype, Adapter(down.weight, up.weight, layer.scaling[active[0]], dropped)
     )
     return outputs if autocast else outputs.to(x.dtype)

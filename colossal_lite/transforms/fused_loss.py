@@ -21,12 +21,13 @@ _PROBE = (-96.0, -12.0, -1.0, 0.0, 0.5, 6.0, 24.0, 192.0)
 
 def apply_fused_loss(model: nn.Module) -> None:
     models = outermost(model, is_pretrained_model)
-    reason = "it isn't a Hugging Face causal language model" if not models else None
+    if not models:
+        _warn_of_fallback(model, "it isn't a Hugging Face causal language model")
     for pretrained in models:
-        if (reason := _obstacle(pretrained)) is None:
+        if reason := _obstacle(pretrained):
+            _warn_of_fallback(pretrained, reason)
+        else:
             _FusedLoss(pretrained)
-    if reason is not None:
-        _warn_of_fallback(model, reason)
 
 
 def _warn_of_fallback(model: nn.Module, reason: str) -> None:

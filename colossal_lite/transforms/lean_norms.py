@@ -12,6 +12,7 @@ from .structure import wrap_method
 
 
 def apply_lean_norms(model: nn.Module) -> None:
+    norm: Any
     for norm in model.modules():
         if (
             "forward" not in vars(norm)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
@@ -40,11 +40,10 @@ def add_lora(
     )
 
     # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
-    if pretrained_dir is None:
-        adapted = get_peft_model(model, config)
-        _create_adapters_left_on_meta(adapted)
-    else:
-        adapted = _load_adapter(model, pretrained_dir, config)
+    adapted = get_peft_model(model, config)
+    _create_adapters_left_on_meta(adapted)
+    if pretrained_dir is not None:
+        _load_adapter(adapted, pretrained_dir)
     if quantization is not None and not already_quantized:
         convert.replace_layers(adapted, chosen - _needed_dense(adapted), quantization)
         _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None)
@@ -52,6 +51,8 @@ def add_lora(
 
 
 def _adapter_config(pretrained_dir: str | os.PathLike[str] | None, lora_config: Any) -> Any:
+    if pretrained_dir is not None and not any(Path(pretrained_dir).glob("adapter_model.*")):
+        raise FileNotFoundError(f"{pretrained_dir} has no adapter_model.safetensors or .bin. Pass an adapter's folder.")
     if lora_config is None:
         if pretrained_dir is None:
             raise ValueError("enable_lora() needs lora_config=LoraConfig(...) for a new adapter, or pretrained_dir.")
@@ -66,18 +67,13 @@ def _adapter_config(pretrained_dir: str | os.PathLike[str] | None, lora_config: 
     return config
 
 
-def _load_adapter(model: nn.Module, directory: str | os.PathLike[str], config: Any) -> nn.Module:
-    if not any(Path(directory, f"adapter_model.{suffix}").is_file() for suffix in ("safetensors", "bin")):
-        raise FileNotFoundError(f"{directory} has no adapter_model.safetensors or .bin. Pass an adapter's folder.")
-    on_meta = any(parameter.is_meta for parameter in model.parameters())
-    adapted = get_peft_model(model, config)
-    _create_adapters_left_on_meta(adapted)
+def _load_adapter(adapted: Any, directory: str | os.PathLike[str]) -> None:
+    on_meta = any(parameter.is_meta for parameter in adapted.parameters())
     for parameter in adapted.parameters():
         # Trained copies of bf16 modules were saved in fp32, and would be rounded on the way in.
         if parameter.requires_grad and not parameter.is_meta and parameter.element_size() < 4:
             parameter.data = parameter.data.float()
-    PeftModel.load_adapter(
-        adapted,
+    adapted.load_adapter(
         str(directory),
         "default",
         is_trainable=True,
@@ -87,10 +83,9 @@ def _load_adapter(model: nn.Module, directory: str | os.PathLike[str], config: A
     )
     # Loading a base checkpoint later must leave the trained copies in modules_to_save alone.
     adapted._adapter_is_pretrained = True
-    return adapted
 
 
-def _create_adapters_left_on_meta(model: nn.Module) -> None:
+def _create_adapters_left_on_meta(model: Any) -> None:
     """peft puts an adapter where its base is, but no checkpoint of the base will fill it."""
     for layer in model.modules():
         if isinstance(layer, LoraLayer):
@@ -98,7 +93,7 @@ def _create_adapters_left_on_meta(model: nn.Module) -> None:
                 holder = getattr(layer, name)
                 if any(parameter.is_meta for parameter in holder.parameters()):
                     holder.to_empty(device="cpu")
-                    layer.reset_lora_parameters("default", model.peft_config["default"].init_lora_weights or True)  # type: ignore[index]
+                    layer.reset_lora_parameters("default", model.peft_config["default"].init_lora_weights or True)
 
 
 def _needed_dense(model: nn.Module) -> set[nn.Module]:

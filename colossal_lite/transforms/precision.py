@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..accelerator import native_compute_dtype
 from ..quantization.layers import QuantizedLinear
-from ..quantization.matmul import StoredWeight, autocast_dtype, frozen_linear
+from ..quantization.matmul import StoredWeight, autocast_dtype, stored_linear
 from .structure import is_indivisible, wrap_method
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -33,7 +33,7 @@ def apply_precision(model: nn.Module, dtype: torch.dtype, device: torch.device) 
     # The plugin widens the trainable weights as it places them: FSDP only ever holds its own shard in fp32.
     model._trains_in_fp32 = True  # type: ignore[assignment]
     for module in model.modules():
-        _adapt_narrow_weights(module, dtype)
+        _adapt_weights(module, dtype)
     for method in ("forward", "generate"):
         if dtype != torch.float32 and hasattr(model, method):
             wrap_method(model, method, _call_under_autocast, device.type, dtype)
@@ -51,19 +51,23 @@ def _widen(values: Any) -> Any:
 def _call_under_autocast(
     device_type: str, dtype: torch.dtype, method: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    with torch.autocast(device_type, dtype):
+    # The cache would keep a whole copy of every trainable weight until the forward ends.
+    with torch.autocast(device_type, dtype, cache_enabled=False):
         outputs = method(*args, **kwargs)
     # The user's loss is computed outside autocast.
     return _widen(outputs)
 
 
-def _adapt_narrow_weights(module: nn.Module, dtype: torch.dtype) -> None:
-    """Lets a module whose frozen weights are bf16 or fp16 compute in another dtype, with no wide copy in storage."""
+def _adapt_weights(module: nn.Module, dtype: torch.dtype) -> None:
+    """Lets a module compute in another dtype than its weights', with no lasting copy of them."""
     if isinstance(module, QuantizedLinear):
         if module.weight_dtype in _NARROW:
             module.weight_dtype = dtype
         return
     if getattr(module, "travels_exactly", False):
+        return
+    if type(module) is nn.Linear and type(module.weight) is nn.Parameter:
+        wrap_method(module, "forward", _call_linear, module)
         return
     if isinstance(module, _NORMS):
         for name, statistic in module.named_buffers(recurse=False):
@@ -78,19 +82,18 @@ def _adapt_narrow_weights(module: nn.Module, dtype: torch.dtype) -> None:
     ]
     if not names:
         return
-    if type(module) is nn.Linear and "weight" in names and type(module.weight) is nn.Parameter:
-        wrap_method(module, "forward", _call_frozen_linear, module)
-    elif type(module) is nn.Embedding:
+    if type(module) is nn.Embedding:
         wrap_method(module, "forward", _call_and_widen)
     else:
         wrap_method(module, "forward", _call_with_wide_weights, module, names)
 
 
-def _call_frozen_linear(layer: nn.Linear, _: Callable[..., Any], input: Tensor) -> Tensor:
+def _call_linear(layer: nn.Linear, forward: Callable[..., Tensor], input: Tensor) -> Tensor:
     dtype = autocast_dtype(input.device) or torch.float32
-    if layer.weight.requires_grad:
-        return nn.functional.linear(*_widen((input, layer.weight, layer.bias)))
-    return frozen_linear(input, StoredWeight(layer.weight), layer.bias, dtype)
+    is_unusual = type(layer.weight) is not nn.Parameter or input.is_nested or input.dtype == torch.float64
+    if is_unusual or layer.weight.dtype == input.dtype == dtype:
+        return forward(input)
+    return stored_linear(input, StoredWeight(layer.weight), layer.bias, dtype)
 
 
 def _call_and_widen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

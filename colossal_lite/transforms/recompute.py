@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ..accelerator import get_accelerator
 from .structure import find_blocks, is_instance, is_pretrained_model, outermost, wrap_method
 
 
@@ -43,8 +44,14 @@ def _call_checkpointed(norms: list[nn.Module], forward: Callable[..., Any], *arg
     # Running a block twice would append to the caller's key-value cache twice.
     if not torch.is_grad_enabled() or _holds_cache(args, kwargs):
         return forward(*args, **kwargs)
+    # torch restores the random state and autocast only for the devices of positional tensors.
+    on_device = torch.empty(0, device=get_accelerator().get_current_device())
+
+    def run(_: torch.Tensor, *args: Any) -> Any:
+        return forward(*args, **kwargs)
+
     return checkpoint(
-        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(norms)), **kwargs
+        run, on_device, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(norms))
     )
 
 

@@ -26,7 +26,7 @@ def is_peft_model(model: nn.Module) -> bool:
     return is_instance(model, "peft", "PeftModel")
 
 
-def is_pretrained_model(model: nn.Module) -> bool:
+def is_pretrained_model(model: object) -> bool:
     return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
