@@ -71,7 +71,7 @@ def main():
         options = ("--model", arguments.model, "--rounds", arguments.rounds, "--rank-folder", folder)
         seconds = ranks.run(arguments.ranks, __file__, *options)[0]["seconds"]
     for label, times in seconds.items():
-        print(f"{label:18} {ranks.spread(times, 2)} s")
+        print(f"{label:18} {ranks.spread(times, 2)} s; the first took {times[0]:.2f} s")
     for ours, other in (("save", "plain save"), ("load", "plain load"), ("asynchronous save", "save")):
         print(f"{ours} / {other}: {statistics.median(seconds[ours]) / statistics.median(seconds[other]):.2f}")
 

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+_FEW_RANKS = 3
 _side_groups: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
 _roll_calls: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
@@ -53,8 +54,13 @@ class Peers:
     def gather_number(self, number: int) -> list[int]:
         if self.size == 1:
             return [number]
-        numbers = torch.empty(self.size, dtype=torch.int64, device="cpu")
-        dist.all_gather_single(numbers, torch.tensor([number], device="cpu"), self.side_group)
+        numbers = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        numbers[self.rank] = number
+        # gloo's all-reduce starts in half the time of its all-gather, but goes round the ring twice.
+        if self.size <= _FEW_RANKS:
+            dist.all_reduce(numbers, group=self.side_group)
+        else:
+            dist.all_gather_single(numbers, numbers[self.rank, None].clone(), self.side_group)
         return numbers.tolist()
 
     def any(self, flags: list[bool]) -> list[bool]:

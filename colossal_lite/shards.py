@@ -38,6 +38,8 @@ def laid_out_like(like: Tensor, part: Tensor, shape: tuple[int, ...] | None = No
     """Joins each rank's `part` into a tensor of `shape` (default: `like`'s), sharded as `like` is. Sends nothing."""
     if not isinstance(like, DTensor):
         return part
+    if shape is None and part.dtype == like.dtype and like.is_contiguous():
+        return DTensor(part, like._spec, requires_grad=False)
     whole = torch.empty(like.shape if shape is None else shape, device="meta")
     # from_local() would move an offloaded part to the mesh's device, but leaves a meta tensor where it is.
     joined = DTensor.from_local(

@@ -7,18 +7,34 @@ import threading
 import traceback
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import cluster, shards
+from ..accelerator import get_accelerator
 
 _last: threading.Thread | None = None
 _errors: list[Exception] = []
 
 
-def snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies in host memory, sharded as the originals are."""
-    return {key: shards.laid_out_like(t, shards.local(t).to("cpu", copy=True)) for key, t in tensors.items()}
+class Snapshots:
+    """Keeps its host memory from one save to the next: getting fresh pages takes several times as long as the copy."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def take(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Copies that are sharded as the originals are. The previous ones must have been written."""
+        earlier, self._buffers = self._buffers, {}
+        for key, tensor in tensors.items():
+            part, buffer = shards.local(tensor), earlier.pop(key, None)
+            if buffer is None or (buffer.shape, buffer.dtype) != (part.shape, part.dtype):
+                with torch.inference_mode(False):
+                    buffer = torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+            self._buffers[key] = buffer.copy_(part, non_blocking=True)
+        get_accelerator().synchronize()
+        return {key: shards.laid_out_like(tensor, self._buffers[key]) for key, tensor in tensors.items()}
 
 
 def submit(save: Callable[[], None]) -> None:

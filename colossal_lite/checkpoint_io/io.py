@@ -31,10 +31,10 @@ class CheckpointIO:
 
     #: Seconds that rank 0 waits for the others to make the same call.
     arrival_timeout = 60.0
-    _peers = Peers()
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         self._peers = Peers(process_group)
+        self._snapshots = background.Snapshots()
 
     def save_model(
         self,
@@ -155,7 +155,7 @@ class CheckpointIO:
         with peers.failing_together():
             tensors = state.collect(optimizer_state, extra)
             if use_async:
-                tensors = background.snapshot(tensors)
+                tensors = self._snapshots.take(tensors)
 
         def save(channel: Peers) -> None:
             staged = history.begin(folder, channel)
