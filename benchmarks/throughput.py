@@ -93,9 +93,8 @@ def main():
                 runs.append(measure(name, arguments.ranks, **options))
                 print(name, json.dumps(runs[-1]), file=sys.stderr, flush=True)
 
-    print(
-        f"{arguments.model}, {arguments.ranks} ranks, {ranks.hardware()}. Median (range) of {arguments.rounds} rounds.\n"
-    )
+    print(f"{arguments.model}, {arguments.ranks} ranks, {ranks.hardware()}.")
+    print(f"Median (range) of {arguments.rounds} rounds.\n")
     print("| | tokens/s | peak memory a rank, GB | to the end of step 1, s | last loss |\n|---|---|---|---|---|")
     for name, runs in results.items():
         cells = [
