@@ -24,7 +24,7 @@ from .plugins.fsdp_qlora import default_quantization
 from .plugins.optimizer_swap import optimizer_following, require_trainable_parameters
 from .plugins.placement import Placement
 from .quantization import BnbQuantizationConfig
-from .quantization.convert import adopt_bitsandbytes_layers, require_config
+from .quantization.convert import adopt_bitsandbytes_layers, require_config, warn_if_quantized_otherwise
 from .transforms.compilation import apply_compile
 from .transforms.fused_lora import apply_fused_lora
 from .transforms.fused_loss import apply_fused_loss
@@ -115,6 +115,7 @@ class Booster:
             raise ValueError(f"{type(self.plugin).__name__} doesn't support LoRA. Use another plugin.")
         if bnb_quantization_config is not None:
             require_config(bnb_quantization_config)
+            warn_if_quantized_otherwise(model, bnb_quantization_config)
         elif quantize:
             bnb_quantization_config = default_quantization()
         return self._plugin.enable_lora(model, pretrained_dir, lora_config, bnb_quantization_config)

@@ -113,6 +113,14 @@ def test_quantize_model_skips_the_head_ties_and_named_modules():
     assert model.model.layers[0].self_attn.o_proj.weight.dtype == torch.float32
 
 
+def test_a_second_quantization_is_declined_with_a_warning():
+    with pytest.warns(UserWarning, match="quantized already, to nf4"):
+        model = Booster().enable_lora(
+            quantize_model(tiny(), nf4()), None, lora(), BnbQuantizationConfig(load_in_8bit=True)
+        )
+    assert not any(isinstance(module, Linear8bit) for module in model.modules())
+
+
 def test_stacked_experts_are_named_in_a_warning():
     with pytest.warns(UserWarning, match=r"8\d% of the model's weights were not quantized.*experts"):
         quantize_model(tiny("mixtral", num_local_experts=4), nf4())

@@ -20,7 +20,7 @@ _NOTABLE_SHARE = 0.01
 def quantize_model(model: nn.Module, bnb_quantization_config: BnbQuantizationConfig) -> nn.Module:
     """Quantizes the linear layers in place, except the output head and tied weights. Returns `model`."""
     require_config(bnb_quantization_config)
-    adopt_bitsandbytes_layers(model)
+    warn_if_quantized_otherwise(model, bnb_quantization_config)
     replace_layers(model, choose_layers(model, bnb_quantization_config), bnb_quantization_config)
     for layer in quantized_layers(model).values():
         layer.quantize_now()
@@ -32,6 +32,19 @@ def require_config(config: object) -> None:
         raise TypeError(
             f"Expected colossal_lite.quantization.BnbQuantizationConfig, got {type(config).__name__}. "
             "transformers' BitsAndBytesConfig goes to from_pretrained()."
+        )
+
+
+def warn_if_quantized_otherwise(model: nn.Module, config: BnbQuantizationConfig) -> None:
+    adopt_bitsandbytes_layers(model)
+    wanted = ("int8", False) if config.load_in_8bit else (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant)
+    for kind, nested in {(layer.format.kind, layer.format.nested) for layer in quantized_layers(model).values()} - {
+        wanted
+    }:
+        warnings.warn(
+            f"The model is quantized already, to {kind}{' with double quantization' * nested}, and stays so. "
+            "Load it unquantized for this config to apply.",
+            stacklevel=3,
         )
 
 
