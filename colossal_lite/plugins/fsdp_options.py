@@ -1,7 +1,7 @@
 """Translates FSDP1's option objects, which ColossalAI scripts pass, to FSDP2's."""
 
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -79,5 +79,5 @@ def build_mesh(process_group: Any, shard_size: int) -> DeviceMesh:
     for subgroup in mesh.get_all_groups():
         # New groups start with torch's default, not with the timeout given to launch().
         if dist.get_backend(subgroup) != "fake":
-            subgroup.set_timeout(timeout_of(group))  # type: ignore[union-attr]
+            subgroup.set_timeout(timeout_of(cast(dist.ProcessGroup, group)))
     return mesh

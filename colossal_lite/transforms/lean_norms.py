@@ -14,11 +14,8 @@ from .structure import wrap_method
 def apply_lean_norms(model: nn.Module) -> None:
     norm: Any
     for norm in model.modules():
-        if (
-            "forward" not in vars(norm)
-            and _computes_as_llamas(type(norm))
-            and getattr(norm, "weight", None) is not None
-        ):
+        is_untouched = "forward" not in vars(norm) and getattr(norm, "weight", None) is not None
+        if is_untouched and _computes_as_llamas(norm.__class__):
             wrap_method(norm, "forward", _call_lean, norm)
 
 
