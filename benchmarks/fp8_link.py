@@ -53,6 +53,7 @@ def training_step(case, mode):
     from torch.nn.parallel import DistributedDataParallel
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from colossal_lite.plugins.fsdp_ring import use_rings_on_gloo
     from colossal_lite.quantization.fp8.attach import attach_to_ddp, attach_to_fsdp
     from colossal_lite.quantization.fp8.config import FP8Config
 
@@ -69,6 +70,7 @@ def training_step(case, mode):
         mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16 if mode == "bf16" else None)
         for unit in (*model.model.layers, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
+            use_rings_on_gloo(unit, mesh)
         if mode == "fp8":
             attach_to_fsdp(model, FP8Config())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)

@@ -66,7 +66,9 @@ class Meter(TorchDispatchMode):
         if not func.is_view:
             live = [reference() for reference in list(self.storages.values())]
             self.peak = max(self.peak, sum([storage.nbytes() for storage in live if storage is not None]))
-        if func.namespace == "c10d":
+        if func is torch.ops.c10d.send.default:
+            self.sent += args[0][0].nbytes
+        elif func.namespace == "c10d" and func is not torch.ops.c10d.recv_.default:
             # As a ring would: (ranks - 1) / ranks of the whole, and twice that for an all-reduce.
             whole = max(value.nbytes for value in tree_leaves(args) if isinstance(value, torch.Tensor))
             self.sent += whole * (1 - 1 / dist.get_world_size()) * (2 if "allreduce" in func.name() else 1)

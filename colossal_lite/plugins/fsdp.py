@@ -21,6 +21,7 @@ from ..transforms.structure import has_forward
 from . import fsdp_options
 from .base import Configured, DPPluginBase, fp8_config
 from .fsdp_model import FSDPModel
+from .fsdp_ring import use_rings_on_gloo
 from .fsdp_units import choose_units
 from .lockstep import Lockstep
 from .meta import initialize_meta_modules
@@ -129,6 +130,7 @@ class TorchFSDPPlugin(DPPluginBase):
                     offload_policy=self._offload,
                     ignored_params=ignored,
                 )
+                use_rings_on_gloo(unit, mesh)
         # Ranks that skip different parameters within a unit must still send the same amount.
         model.set_reduce_scatter_unused_params(True)
 

@@ -1,0 +1,64 @@
+"""FSDP's two collectives for CPU ranks, as rings that work in FSDP's own buffers.
+
+gloo's all-gather goes through a second buffer of the full size. Its reduce-scatter is an all-reduce of a copy, which
+sends twice the bytes. NCCL has neither fault, and is left alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+# Apart from the messages that a user's own code sends on the same group.
+_TAG = 0x5D9
+
+
+def use_rings_on_gloo(unit: Any, mesh: DeviceMesh) -> None:
+    if mesh.device_type == "cpu" and dist.get_backend(mesh.get_group(mesh.ndim - 1)) == "gloo":
+        unit.set_custom_all_gather(RingAllGather())
+        unit.set_custom_reduce_scatter(RingReduceScatter())
+
+
+def _pass_on(sent: Tensor, received: Tensor, group: dist.ProcessGroup) -> None:
+    rank, ranks = group.rank(), group.size()
+    receiving = group.recv([received], (rank - 1) % ranks, _TAG)
+    group.send([sent], (rank + 1) % ranks, _TAG).wait()
+    receiving.wait()
+
+
+class _Ring:
+    """Blocks even if asked not to, which FSDP allows."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class RingAllGather(_Ring):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
+    ) -> None:
+        parts, rank = output_tensor.view(group.size(), len(input_tensor)), group.rank()
+        # Free where the input already is this part of the output, as FSDP's is.
+        parts[rank].copy_(input_tensor)
+        for step in range(group.size() - 1):
+            _pass_on(parts[rank - step], parts[rank - step - 1], group)
+
+
+class RingReduceScatter(_Ring):
+    """Overwrites the input."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
+    ) -> None:
+        if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            dist.reduce_scatter_single(output_tensor, input_tensor, op, group)
+            return
+        rank, ranks = group.rank(), group.size()
+        parts = input_tensor.view(ranks, len(output_tensor))
+        for step in range(1, ranks):
+            _pass_on(parts[rank - step], output_tensor, group)
+            parts[rank - step - 1].add_(output_tensor)
+        torch.div(parts[rank], ranks if op == dist.ReduceOp.AVG else 1, out=output_tensor)
