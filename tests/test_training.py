@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -403,6 +404,27 @@ def test_the_loader_advances_its_epoch_and_its_batches_dont_depend_on_the_rank_c
     assert whole[0] != whole[1] != whole[2] and whole[3:] == whole[1:3]
     for epoch, *parts in zip(whole, *halves, strict=True):
         assert [sorted(batch) for batch in epoch] == [sorted(a + b) for a, b in zip(*parts, strict=True)]
+
+
+def warnings_after_resuming(batches_taken):
+    loader = TorchDDPPlugin().prepare_dataloader(range(10), batch_size=2)
+    loader.load_state_dict(loader.state_dict() | {"samples": 4})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        list(zip(range(batches_taken), loader, strict=False))
+        list(loader)
+        list(loader)
+    return [str(warning.message) for warning in caught]
+
+
+def warnings_by_batches_taken():
+    return [warnings_after_resuming(count) for count in (0, 1, 2, 9)]
+
+
+def test_peeking_at_a_resumed_loader_warns_once():
+    ((untouched, peeked, broken_off, finished),) = run_ranks(1, warnings_by_batches_taken)
+    assert untouched == broken_off == finished == []
+    assert len(peeked) == 1 and "before load_checkpoint()" in peeked[0]
 
 
 def saved_for_backward():

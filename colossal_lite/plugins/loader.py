@@ -1,6 +1,7 @@
 """A DataLoader that keeps its own epoch and place."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -66,6 +67,7 @@ class ResumableLoader(DataLoader):
         self._after_uneven_epoch = after_uneven_epoch
         self._place = (0, 0)  # epoch, and samples handed out in it
         self._resuming = False
+        self._took_one_resumed_batch = False
 
     def state_dict(self) -> dict[str, Any]:
         epoch, samples = self._place
@@ -83,10 +85,19 @@ class ResumableLoader(DataLoader):
         self.check_state_dict(state)
         self.sampler.set_epoch(state["epoch"])
         self._place, self._resuming = (state["epoch"], state["samples"]), True
+        self._took_one_resumed_batch = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._took_one_resumed_batch:
+            warnings.warn(
+                "The resumed epoch was left after one batch, so this loop doesn't continue from the saved place. "
+                "To look at a batch, do so before load_checkpoint().",
+                stacklevel=2,
+            )
+        self._took_one_resumed_batch = False
         if not self.sampler.epoch_is_fresh:
             self.sampler.set_epoch(self.sampler.epoch + 1)
+        just_resumed = self._resuming
         epoch, samples = self.sampler.epoch, self.state_dict()["samples"]
         self._place, self._resuming, self.sampler.epoch_is_fresh = (epoch, samples), False, False
         if self._worker_seeds is not None:
@@ -98,7 +109,9 @@ class ResumableLoader(DataLoader):
         for batch in islice(super().__iter__(), replayed, None):
             samples += batch_size * self._world_size
             self._place = (epoch, samples)
+            self._took_one_resumed_batch, just_resumed = just_resumed, False
             yield batch
+        self._took_one_resumed_batch = False
         self.sampler.skipped = 0
         if not self.sampler.epoch_is_fresh:
             self.sampler.set_epoch(epoch + 1)
