@@ -6,6 +6,7 @@ The orders are generated from the model-written templates below. No held-out ord
 import argparse
 import itertools
 import json
+import logging
 import random
 import subprocess
 import sys
@@ -13,8 +14,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "seven": 7, "eight": 8, "nine": 9}
@@ -53,6 +52,19 @@ def examine(model, tokenizer, records):
     return total / count, [answer.strip() for answer in tokenizer.batch_decode(generated, skip_special_tokens=True)]
 
 
+def examine_before_and_after(adapter, records):
+    # As they load, the libraries under peft warn of optional kernels that aren't needed here.
+    logging.disable(logging.WARNING)
+    import transformers
+    from peft import PeftModel
+
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(adapter)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    before = examine(model, tokenizer, records)
+    return {"before": before, "after": examine(PeftModel.from_pretrained(model, adapter), tokenizer, records)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, help="by default, a new folder under runs/")
@@ -71,11 +83,7 @@ def main():
     if status := subprocess.call([sys.executable, "-m", "colossal_lite", *command]):
         sys.exit(status)
 
-    logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(output / "adapter")
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    results = {"before": examine(model, tokenizer, held_out)}
-    results["after"] = examine(PeftModel.from_pretrained(model, output / "adapter"), tokenizer, held_out)
+    results = examine_before_and_after(output / "adapter", held_out)
     for index, record in enumerate(held_out[:3]):
         print(f"\n{record['prompt']}")
         for moment, (_, answers) in results.items():
