@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import colossal_lite
 from colossal_lite.accelerator import get_accelerator, native_compute_dtype
-from colossal_lite.finetune import batches, launcher
+from colossal_lite.finetune import batches, host_memory, launcher
 from colossal_lite.finetune.preparation import prepare
 from colossal_lite.finetune.settings import Settings
 
@@ -62,7 +62,7 @@ def packed(samples):
     return {"input_ids": torch.cat(ids)[None], "labels": torch.cat(labels)[None], "position_ids": positions[None]}
 
 
-def own_loop(job, model, collate):
+def own_loop(job, model, collate, lean=False):
     device = get_accelerator().get_current_device()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.settings.lr, weight_decay=0, fused=True)
@@ -77,6 +77,8 @@ def own_loop(job, model, collate):
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if lean and device.type == "cpu":
+            host_memory.return_freed_memory()
         dist.all_reduce(loss := loss.detach())
         steps.append({"loss": loss.item() / RANKS, "seconds": time.perf_counter() - started, "ended": time.time()})
     return steps
@@ -89,7 +91,7 @@ def stock(job, checkpointing=False):
     mesh = init_device_mesh(get_accelerator().name, (RANKS,))
     for module in [*(m for m in model.modules() if type(m).__name__ in model._no_split_modules), model]:
         fully_shard(module, mesh=mesh)
-    return own_loop(job, model, padded)
+    return own_loop(job, model, padded, lean=checkpointing)
 
 
 def accelerate_peft(job):
@@ -211,6 +213,7 @@ if __name__ == "__main__":
     else:
         colossal_lite.launch_from_torch(verbose=False)
         job = prepare(settings, RANKS)
+        host_memory.bound_kernel_caches(job, RANKS)
         steps = OTHERS[name](job)
         for step, samples in zip(steps, samples_by_step(job), strict=True):
             step["tokens"] = sum(len(ids) for ids, _ in samples)

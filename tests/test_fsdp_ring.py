@@ -7,8 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from colossal_lite import Booster
 from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.plugins.fsdp_ring import RingAllGather, RingReduceScatter
-
-from .ranks import run_ranks
+from tests.ranks import run_ranks
 
 
 def values_of(rank, count, dtype):

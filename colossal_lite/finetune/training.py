@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..accelerator import get_accelerator
-from . import assembly, batches
+from . import assembly, batches, host_memory
 from .agreement import everyone, require_shared
 from .errors import UserError
 from .export import export, summarize
@@ -51,6 +51,8 @@ class Training:
         self.job, self.settings, self.output = job, job.settings, output
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.device = get_accelerator().get_current_device()
+        if self.device.type == "cpu":
+            host_memory.bound_kernel_caches(job, self.ranks)
         model = everyone(lambda: assembly.load_model(self.settings))
         self.booster = assembly.make_booster(self.settings, model)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
@@ -138,6 +140,8 @@ class Training:
         self.schedule.step()
         self.optimizer.zero_grad()
         get_accelerator().synchronize()
+        if self.settings.memory == "lean" and self.device.type == "cpu":
+            host_memory.return_freed_memory()
         seconds = time.perf_counter() - started
         self.step += 1
         self.totals.tokens += tokens

@@ -85,6 +85,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                     grad_weight += logits.T.to(summed_in) @ hidden[rows].to(summed_in)
                 if grad_bias is not None:
                     grad_bias += logits.sum(0, dtype=wide)
+                del logits, part  # or they would live on beside the next chunk's
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return loss
 

@@ -1,0 +1,31 @@
+"""Keeps a CPU rank's memory from creeping up as the shapes of its micro-batches change."""
+
+import ctypes
+import math
+import os
+import platform
+
+from .preparation import Job
+
+_DEFAULT_CAPACITY = 1024
+_LINEAR_SHAPES = 40
+# Attention makes five kinds of product for each tile of 64 queries, and a sample's last tile has a size of its own.
+_SHAPES_A_TILE, _TILE = 5, 64
+
+
+def bound_kernel_caches(job: Job, ranks: int) -> None:
+    """oneDNN keeps some 0.6 MB for each shape of 16-bit product. Leaves it room for one micro-batch's shapes.
+
+    It reads these variables at its first product.
+    """
+    lengths = job.train.lengths
+    samples = min(math.ceil(job.settings.batch_size / ranks), math.ceil(job.settings.micro_tokens / lengths.mean()))
+    shapes = _LINEAR_SHAPES + _SHAPES_A_TILE * (int(lengths.max()) // _TILE + samples)
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(min(shapes, _DEFAULT_CAPACITY)))
+
+
+def return_freed_memory() -> None:
+    """glibc holds on to the gaps that activations leave, and the next step's rarely fit them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
