@@ -66,19 +66,20 @@ def own_loop(job, model, collate, lean=False):
     device = get_accelerator().get_current_device()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.settings.lr, weight_decay=0, fused=True)
+    trim = host_memory.return_freed_memory if lean and device.type == "cpu" else lambda: None
     steps = []
     for samples in samples_by_step(job):
         started = time.perf_counter()
+        trim()
         inputs = {name: values.to(device) for name, values in collate(samples[RANK::RANKS]).items()}
         count = sum((labels != -100).sum().item() for _, labels in samples)
         with torch.autocast(device.type, torch.bfloat16, enabled=torch.bfloat16 == DTYPE):
             loss = model(**inputs, use_cache=False, num_items_in_batch=count / RANKS).loss
+        trim()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if lean and device.type == "cpu":
-            host_memory.return_freed_memory()
         dist.all_reduce(loss := loss.detach())
         steps.append({"loss": loss.item() / RANKS, "seconds": time.perf_counter() - started, "ended": time.time()})
     return steps

@@ -26,6 +26,6 @@ def bound_kernel_caches(job: Job, ranks: int) -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc holds on to the gaps that activations leave, and the next step's rarely fit them."""
+    """glibc holds on to the gaps that activations leave, and the next pass's rarely fit them."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

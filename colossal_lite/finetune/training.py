@@ -124,7 +124,9 @@ class Training:
         for micro_batch in micro_batches:
             deferred = defers_sync and micro_batch is not micro_batches[-1]
             with self.booster.no_sync(self.model) if deferred else nullcontext():
+                self._trim_if_lean()
                 share = self.model(**micro_batch.inputs).loss * (micro_batch.labels / labels)
+                self._trim_if_lean()
                 # The plugins average over the ranks, and these shares have to add up.
                 self.booster.backward(share * self.ranks, self.optimizer)
             sums[0] += share.detach()
@@ -140,8 +142,6 @@ class Training:
         self.schedule.step()
         self.optimizer.zero_grad()
         get_accelerator().synchronize()
-        if self.settings.memory == "lean" and self.device.type == "cpu":
-            host_memory.return_freed_memory()
         seconds = time.perf_counter() - started
         self.step += 1
         self.totals.tokens += tokens
@@ -152,6 +152,10 @@ class Training:
         record = {"step": self.step, "epoch": self.step / self.job.steps_per_epoch, "loss": loss, "lr": rate}
         record |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         return record | {"grad_norm": norm.item() if norm.isfinite() else None}, int(max(signals))
+
+    def _trim_if_lean(self) -> None:
+        if self.settings.memory == "lean" and self.device.type == "cpu":
+            host_memory.return_freed_memory()
 
     @torch.no_grad()
     def _evaluate(self) -> float | None:
