@@ -4,10 +4,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from colossal_lite import Booster
+from colossal_lite import Booster, launch
+from colossal_lite.finetune.failures import is_lost_rank
 from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.plugins.fsdp_ring import RingAllGather, RingReduceScatter
-from tests.ranks import run_ranks
+from colossal_lite.testing import free_port
+from tests.ranks import process_index, run_ranks, run_unlaunched
 
 
 def values_of(rank, count, dtype):
@@ -59,3 +61,17 @@ def bytes_sent_in_a_step():
 @pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL keeps its own collectives")
 def test_a_step_sends_the_other_ranks_shares_once_each_way():
     assert run_ranks(3, bytes_sent_in_a_step) == [2 * 200 * 4] * 3
+
+
+def gather_without_the_other_rank(port):
+    launch(process_index(), 2, "localhost", port, verbose=False, timeout=5)
+    # As hybrid sharding's groups do, this one starts with torch's half hour.
+    group = dist.new_group()
+    if group.rank() == 0:
+        with pytest.raises(RuntimeError) as caught:
+            RingAllGather()(torch.ones(2), torch.ones(1), group)
+        assert is_lost_rank(caught.value)
+
+
+def test_a_ring_on_a_subgroup_keeps_the_launchs_timeout():
+    run_unlaunched(2, gather_without_the_other_rank, free_port(), timeout=60)

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..peers import timeout_of
+
 # Apart from the messages that a user's own code sends on the same group.
 _TAG = 0x5D9
 
@@ -24,9 +26,11 @@ def use_rings_on_gloo(unit: Any, mesh: DeviceMesh) -> None:
 
 def _pass_on(sent: Tensor, received: Tensor, group: dist.ProcessGroup) -> None:
     rank, ranks = group.rank(), group.size()
+    # Unlike collectives, single messages don't follow a timeout that is set on an existing group.
+    timeout = timeout_of(group)
     receiving = group.recv([received], (rank - 1) % ranks, _TAG)
-    group.send([sent], (rank + 1) % ranks, _TAG).wait()
-    receiving.wait()
+    group.send([sent], (rank + 1) % ranks, _TAG).wait(timeout)
+    receiving.wait(timeout)
 
 
 class _Ring:
