@@ -1,29 +1,49 @@
 PYTHON ?= python3
-BIN := .venv/bin
+CONSTRAINTS ?= constraints.txt
+# With `VENV=`, nothing is installed: the targets use $(PYTHON) and its packages as they are.
+VENV ?= .venv
 
-.PHONY: install test demo bench lint
+ifeq ($(VENV),)
+RUN := $(PYTHON)
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+else
+RUN := $(VENV)/bin/python
+endif
+INSTALL := $(RUN) -m pip install --quiet --constraint $(CONSTRAINTS)
 
-install: .venv/.installed
+.PHONY: install test test-versions test-oldest test-newest doctor demo bench lint
+
+install: $(if $(VENV),$(VENV)/.installed)
 
 # torch goes first and alone, so that no other package's range picks another build of it.
-.venv/.installed: pyproject.toml requirements.txt constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+$(VENV)/.installed: pyproject.toml requirements.txt $(CONSTRAINTS)
+	test -x $(RUN) || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(RUN) -m pytest $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%:
+	$(MAKE) doctor VENV=.venv-$* CONSTRAINTS=.ci/$*.txt ARGS=
+	$(MAKE) test VENV=.venv-$* CONSTRAINTS=.ci/$*.txt
+
+doctor: install
+	$(RUN) -m colossal_lite doctor $(ARGS)
 
 demo: install
-	$(BIN)/python examples/demo.py $(ARGS)
+	$(RUN) examples/demo.py $(ARGS)
 
+# Offline, TRL can't be installed, and the table says so in its row.
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	$(BIN)/python benchmarks/throughput.py $(ARGS)
+	$(if $(VENV),-$(INSTALL) --retries 0 --timeout 15 trl)
+	$(RUN) benchmarks/throughput.py $(ARGS)
 
 lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/python .ci/check_imports.py
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) .ci/check_imports.py

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parent.parent / "colossal_lite"
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["planning"],
+    ["planning", "doctor"],
     ["finetune"],
     ["", "booster"],
     ["plugins"],
@@ -19,6 +19,7 @@ LAYERS = [
     ["quantization", "interface"],
     ["initialize", "testing"],
     ["cluster", "peers", "shards", "accelerator"],
+    ["_compat", "digest"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 PUBLIC = {"", "accelerator", "checkpoint_io", "cluster", "interface", "optim", "plugins", "quantization"}

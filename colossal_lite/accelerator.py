@@ -1,11 +1,23 @@
 """The device that this process computes on: CUDA where there is a GPU, else the CPU."""
 
+import os
+import re
 import resource
 import sys
+import warnings
+from pathlib import Path
 
 import torch
 
 __all__ = ["get_accelerator"]
+
+_DRIVER_FILE = Path("/proc/driver/nvidia/version")
+# CUDA's errors 802 to 804 are a driver whose parts don't match each other or the card.
+_BAD_DRIVER = re.compile(r"too old|Error 80[234]")
+
+
+class DeviceError(RuntimeError):
+    """A rank can't have the GPU that it should."""
 
 
 class Accelerator:
@@ -35,11 +47,44 @@ def get_accelerator() -> Accelerator:
     return Accelerator()
 
 
-def native_compute_dtype() -> torch.dtype:
-    """bf16 where the hardware has instructions for it. Emulated, it is 8 to 37 times slower than fp32."""
-    if torch.cuda.is_available():
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
+def native_dtypes() -> list[torch.dtype]:
+    """What the hardware has instructions for, the best first. Emulated, bf16 is 8 to 37 times slower than fp32."""
+    if get_accelerator().name == "cpu":
         features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return torch.bfloat16 if native else torch.float32
+        has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        return [torch.bfloat16] * has_bf16 + [torch.float32]
+    return [torch.bfloat16] * torch.cuda.is_bf16_supported(including_emulation=False) + [torch.float16, torch.float32]
+
+
+def driver_version() -> str | None:
+    """Of NVIDIA's kernel module, which says it even where CUDA can't start."""
+    version = re.search(r"\d+\.\d+(\.\d+)?", _DRIVER_FILE.read_text()) if _DRIVER_FILE.exists() else None
+    return version and version.group()
+
+
+def require_usable_gpus() -> None:
+    """Raises if torch would fall back to the CPU beside a GPU that the user hasn't hidden."""
+    if get_accelerator().name != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    driver, use_cpu = driver_version(), "To train on the CPU, set CUDA_VISIBLE_DEVICES to ''."
+    if not (torch.version.cuda or torch.version.hip):
+        if driver:
+            warnings.warn(
+                f"This machine has NVIDIA's driver {driver}, but torch {torch.__version__} is built for the CPU alone. "
+                f"To use the GPU, install a CUDA build. {use_cpu}",
+                stacklevel=3,
+            )
+        return
+    try:
+        torch.cuda.init()
+        cause = "torch finds no device"
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).split(". ")[0] if "too old" in str(error) else str(error).partition("\n")[0]
+    # The count comes from the driver itself, and needs no CUDA.
+    if torch.cuda.device_count() or _BAD_DRIVER.search(cause):
+        build = f"CUDA {torch.version.cuda}" if torch.version.cuda else f"ROCm {torch.version.hip}"
+        raise DeviceError(
+            f"This machine has a GPU, but torch {torch.__version__}, built for {build}, can't use it with the driver "
+            f"{driver or 'that is installed'}: {cause.rstrip('.')}. Update the driver, or install a torch built for "
+            f"the CUDA version that nvidia-smi shows. {use_cpu}"
+        )

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from .accelerator import get_accelerator
+from ._compat import inside_compiled
+from .accelerator import get_accelerator, require_usable_gpus
 from .checkpoint_io import GeneralCheckpointIO
 from .checkpoint_io.training_state import Resumed
 from .interface import ModelWrapper, OptimizerWrapper
-from .interface.loss_scale import LossScale
+from .interface.precision import Precision
 from .peers import Peers
 from .plugins import Plugin
 from .plugins.base import Configured
@@ -30,7 +31,7 @@ from .transforms.fused_lora import apply_fused_lora
 from .transforms.fused_loss import apply_fused_loss
 from .transforms.lean_norms import apply_lean_norms
 from .transforms.packed_attention import apply_packed_attention
-from .transforms.precision import apply_precision, compute_dtype
+from .transforms.precision import apply_precision
 from .transforms.recompute import apply_activation_checkpointing
 from .transforms.structure import is_peft_model
 
@@ -45,7 +46,7 @@ class Booster:
     Args:
         device: "cuda" or "cpu". By default, the GPU if there is one.
         mixed_precision: "bf16", "fp16" (with loss scaling), "fp32", or "auto": bf16 where the hardware has it, else
-            fp32. Trainable weights are then kept in fp32. None leaves every dtype alone.
+            fp16 on a GPU and fp32 on a CPU. Trainable weights are then kept in fp32. None leaves every dtype alone.
         plugin: How the model is spread over the ranks. With none, it trains in this process alone.
         activation_checkpointing: Recompute each block during backward instead of keeping its activations.
         fused_loss: A causal language model that is given `labels` returns its loss and no logits.
@@ -67,6 +68,8 @@ class Booster:
         self.plugin = plugin
         self._plugin = plugin or Plugin()
         accelerator = get_accelerator().name
+        if device is None or torch.device(device).type != "cpu":
+            require_usable_gpus()
         if device is not None and torch.device(device).type != accelerator:
             fix = "Leave device out." if accelerator == "cpu" else "To use the CPU, set CUDA_VISIBLE_DEVICES to ''."
             raise ValueError(f"device={device!r}, but this process computes on {accelerator}. {fix}")
@@ -77,12 +80,12 @@ class Booster:
             )
         if accelerator not in self._plugin.supported_devices():
             raise ValueError(f"{type(plugin).__name__} runs on {self._plugin.supported_devices()}, not {accelerator}.")
-        self._dtype = compute_dtype(mixed_precision)
-        if self._dtype is not None and self._plugin.control_precision():
+        supported = self._plugin.supported_precisions()
+        self._precision = None if mixed_precision is None else Precision(mixed_precision, supported)
+        if self._precision is not None and self._plugin.control_precision():
             raise ValueError(f"{type(plugin).__name__} sets the precision itself. Leave out mixed_precision.")
-        if mixed_precision not in (None, "auto", *self._plugin.supported_precisions()):
-            raise ValueError(f"{type(plugin).__name__} supports only {self._plugin.supported_precisions()}.")
-        self._loss_scale = LossScale() if self._dtype == torch.float16 else None
+        if mixed_precision not in (None, "auto", *supported):
+            raise ValueError(f"{type(plugin).__name__} supports only {supported}.")
         self._transforms = [
             transform
             for transform, wanted in (
@@ -94,6 +97,11 @@ class Booster:
         ]
         owns_checkpoints = self._plugin.control_checkpoint_io()
         self.checkpoint_io = self._plugin.get_checkpoint_io() if owns_checkpoints else GeneralCheckpointIO()
+
+    @property
+    def precision(self) -> str | None:
+        """What `mixed_precision` has come to: "bf16", "fp16", "fp32" or None."""
+        return None if self._precision is None else self._precision.name
 
     def enable_lora(
         self,
@@ -136,12 +144,12 @@ class Booster:
 
         # Each transform wraps what the ones before it made, and the plugin's hooks go around them all.
         adopt_bitsandbytes_layers(model)
-        model = self._plugin._before_transforms(model, self._dtype)
+        model = self._plugin._before_transforms(model, self._precision.dtype if self._precision else None)
         apply_fused_lora(model)
         apply_packed_attention(model)
         apply_lean_norms(model)
-        if self._dtype is not None:
-            apply_precision(model, self._dtype, device)
+        if self._precision is not None:
+            apply_precision(model, self._precision, device)
         for transform in self._transforms:
             transform(model)
         model._is_boosted = True  # type: ignore[assignment]
@@ -153,10 +161,10 @@ class Booster:
         )
 
         wrapped = model if isinstance(model, ModelWrapper) else ModelWrapper(model)
+        wrapped._precision = self._precision
         if optimizer is not None:
             optimizer = optimizer if isinstance(optimizer, OptimizerWrapper) else OptimizerWrapper(optimizer)
-            optimizer._model, optimizer._loss_scale = wrapped, self._loss_scale
-            optimizer._keeps_fp32_weights = self._dtype is not None
+            optimizer._model, optimizer._precision = wrapped, self._precision
         if isinstance(criterion, nn.Module):
             criterion.to(device)
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
@@ -164,7 +172,7 @@ class Booster:
     def backward(self, loss: Tensor, optimizer: Optimizer) -> None:
         if isinstance(optimizer, OptimizerWrapper):
             optimizer.backward(loss)
-        elif self._loss_scale is None:
+        elif self.precision != "fp16":
             loss.backward()
         else:
             raise TypeError("Loss scaling needs the optimizer that boost() returned. Pass the optimizer to boost().")
@@ -294,7 +302,7 @@ def _check_boost_arguments(model: nn.Module, optimizer: Optimizer | None) -> Non
         raise TypeError(f"boost() takes the model first, got {type(model).__name__}.")
     if _is_boosted(model) or isinstance(optimizer, OptimizerWrapper):
         raise ValueError("This model or optimizer is boosted already. Call boost() once, with both.")
-    if "_orig_mod" in model._modules:
+    if inside_compiled(model) is not None:
         raise ValueError("boost() got a compiled model. Pass the plain one to Booster(compile=True).")
     if optimizer is not None:
         if not isinstance(optimizer, Optimizer):

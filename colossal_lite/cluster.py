@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,14 @@ finish_before_destroy: list[Callable[[], None]] = []
 def require_launch(user: str) -> None:
     if not dist.is_initialized():
         raise RuntimeError(f"{user} needs a process group. Call colossal_lite.launch_from_torch() first.")
+
+
+def host_identity() -> tuple[str | None, ...]:
+    """Equal on the ranks of one host. Containers may share a name, so the launcher's word counts too."""
+    node = os.environ.get("GROUP_RANK")
+    if node is None and (ranks_a_host := int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
+        node = str(dist.get_rank() // ranks_a_host)
+    return socket.gethostname(), os.environ.get("SLURM_NODEID"), node
 
 
 class DistCoordinator:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .accelerator import get_accelerator
+from .accelerator import DeviceError, get_accelerator, require_usable_gpus
 
 __all__ = ["launch", "launch_from_openmpi", "launch_from_slurm", "launch_from_torch"]
 
@@ -62,7 +62,7 @@ def launch_from_torch(
     if os.environ.get("MASTER_ADDR") in LOOPBACK_HOSTS and os.environ.get("LOCAL_WORLD_SIZE") == str(world_size):
         keep_collectives_on_loopback()
     store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timedelta(seconds=timeout)))
-    store = dist.PrefixStore(_agree_on_attempt(store, rank, world_size, timeout), store)
+    store = dist.PrefixStore(agree_on_attempt(store, rank, world_size, timeout), store)
     local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
     _join(store, rank, world_size, local_rank, backend, seed, verbose, timeout)
 
@@ -123,7 +123,7 @@ def _read_environment(launcher: str, *names: str) -> list[int]:
     return [int(os.environ[name]) for name in names]
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: float) -> str:
+def agree_on_attempt(store: dist.Store, rank: int, world_size: int, timeout: float) -> str:
     """A prefix that no earlier launch has used.
 
     torchrun's store outlives a restart, and would hand out the addresses of dead ranks. TORCHELASTIC_RESTART_COUNT
@@ -157,15 +157,19 @@ def _join(
     timeout: float,
 ) -> None:
     accelerator = get_accelerator()
+    try:
+        # Who asks for gloo may yet ask Booster for the CPU.
+        if backend != "gloo":
+            require_usable_gpus()
+        if accelerator.name == "cuda":
+            local_rank = _choose_gpu(rank, local_rank)
+        problem = ""
+    except RuntimeError as error:
+        problem = f"Rank {rank} on {socket.gethostname()}: {error}" if world_size > 1 else str(error)
+    if problem := _first_problem(store, rank, world_size, problem):
+        raise DeviceError(problem)
     if backend == "nccl":
         backend = accelerator.communication_backend
-    if accelerator.name == "cuda":
-        gpus = torch.cuda.device_count()
-        local_rank = rank % gpus if local_rank is None else local_rank
-        # A scheduler may show each rank its own GPU alone.
-        if local_rank >= gpus > 1:
-            raise RuntimeError(f"Local rank {local_rank} has no GPU: this host has {gpus}. Start one rank a GPU.")
-        torch.cuda.set_device(local_rank % gpus)
     os.environ["LOCAL_RANK"] = str(rank if local_rank is None else local_rank)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
     atexit.register(_leave)
@@ -174,6 +178,32 @@ def _join(
     torch.manual_seed(seed)
     if verbose and rank == 0:
         print(f"colossal_lite: {world_size} rank(s) on {accelerator.name} with {backend}", file=sys.stderr)
+
+
+def _choose_gpu(rank: int, local_rank: int | None) -> int:
+    gpus = torch.cuda.device_count()
+    local_rank = rank % gpus if local_rank is None else local_rank
+    # A scheduler may show each rank its own GPU alone.
+    if local_rank >= gpus > 1:
+        raise RuntimeError(f"Local rank {local_rank} has no GPU: this host has {gpus}. Start one rank a GPU.")
+    torch.cuda.set_device(local_rank % gpus)
+    return local_rank
+
+
+def _first_problem(store: dist.Store, rank: int, world_size: int, own: str) -> str:
+    """Of any rank. There is no group yet, and a host that failed alone would leave the others waiting for one."""
+    store = dist.PrefixStore("colossal_lite/devices", store)
+    if own:
+        store.compare_set("problem", "", own)
+    if store.add("arrived", 1) == world_size:
+        store.set("verdict", store.get("problem").decode() if store.check(["problem"]) else "")
+    if problem := store.get("verdict").decode():
+        if store.add("informed", 1) == world_size:
+            store.set("all informed", "")
+        # Rank 0 may hold the store.
+        if rank == 0:
+            store.wait(["all informed"])
+    return own or problem
 
 
 def _leave() -> None:

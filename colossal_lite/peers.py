@@ -1,9 +1,10 @@
 """Small messages between ranks: agreeing, sharing an error, and noticing that a rank never came."""
 
 import pickle
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from ._compat import all_gather_single
+
 _FEW_RANKS = 3
+_SIGNS_OF_LIFE_A_TIMEOUT = 4
+_MOST_SECONDS_OF_SILENCE = 1.0
 _side_groups: WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
 _roll_calls: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
@@ -60,7 +65,7 @@ class Peers:
         if self.size <= _FEW_RANKS:
             dist.all_reduce(numbers, group=self.side_group)
         else:
-            dist.all_gather_single(numbers, numbers[self.rank, None].clone(), self.side_group)
+            all_gather_single(numbers, numbers[self.rank, None].clone(), self.side_group)
         return numbers.tolist()
 
     def any(self, flags: list[bool]) -> list[bool]:
@@ -83,6 +88,32 @@ class Peers:
             if failure is not None:
                 failure.add_note(f"This happened on rank {rank}.")
                 raise failure
+
+    @contextmanager
+    def waiting_for_rank_zero(self) -> Iterator[None]:
+        """`failing_together`, for long work of rank 0's. The timeout counts from its last sign of life."""
+        if self.group is None or self.side_group is None:
+            yield
+            return
+        pause = min(timeout_of(self.group).total_seconds() / _SIGNS_OF_LIFE_A_TIMEOUT, _MOST_SECONDS_OF_SILENCE)
+        done = threading.Event()
+
+        def show_life() -> None:
+            # A lost rank is found again, and reported, by the main thread.
+            with suppress(RuntimeError):
+                while self.rank == 0 and not done.wait(pause):
+                    self.any([True])
+
+        heart = threading.Thread(target=show_life, daemon=True)
+        heart.start()
+        with self.failing_together():
+            try:
+                yield
+            finally:
+                done.set()
+                heart.join()
+                while self.any([False])[0]:
+                    pass
 
     def roll_call(self, action: str, patience: float) -> None:
         """Raises unless every rank calls `action`. A failed call leaves the group usable.

@@ -1,11 +1,13 @@
 """Treats plain tensors and FSDP's DTensors alike. A DTensor here is always split by rows, as `torch.chunk` does."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+from ._compat import all_gather_single, with_local_part
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ def laid_out_like(like: Tensor, part: Tensor, shape: tuple[int, ...] | None = No
     if not isinstance(like, DTensor):
         return part
     if shape is None and part.dtype == like.dtype and like.is_contiguous():
-        return DTensor(part, like._spec, requires_grad=False)
+        return with_local_part(like, part)
     whole = torch.empty(like.shape if shape is None else shape, device="meta")
     # from_local() would move an offloaded part to the mesh's device, but leaves a meta tensor where it is.
     joined = DTensor.from_local(
@@ -49,15 +51,24 @@ def laid_out_like(like: Tensor, part: Tensor, shape: tuple[int, ...] | None = No
         shape=whole.shape,
         stride=whole.stride(),
     )
-    return DTensor(part, joined._spec, requires_grad=False)
+    return with_local_part(joined, part)
 
 
 def whole(tensor: Tensor) -> Tensor:
     """All of `tensor`, detached. Every rank of its shard group must call this."""
-    if isinstance(tensor, DTensor):
-        # An offloaded shard has to be on the mesh's device to travel.
-        return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
-    return tensor.detach()
+    part, group = local(tensor), shard_group(tensor)
+    if not isinstance(tensor, DTensor):
+        return part
+    # An offloaded shard has to be on the mesh's device to travel.
+    device = tensor.device_mesh.device_type
+    if group is None:
+        return part.to(device)
+    # Not full_tensor(), whose collective crashes on a GPU under gloo.
+    padded = part.new_zeros(chunk_rows(len(tensor), 0, group.size()).stop, *part.shape[1:], device=device)
+    padded[: len(part)] = part
+    gathered = padded.new_empty(group.size() * len(padded), *part.shape[1:])
+    all_gather_single(gathered, padded, group)
+    return gathered[: len(tensor)]
 
 
 def follow_parameter(parameter: Tensor, state: Any) -> Any:

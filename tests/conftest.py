@@ -5,6 +5,10 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import pytest
 
+from tests import ranks
+
+ranks.hide_gpus()
+
 
 def pytest_configure(config):
     if config.option.markexpr != "download":
@@ -12,8 +16,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+    if item.get_closest_marker("gpu") and not ranks.gpu_count():
+        pytest.skip("needs a CUDA device")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("nccl", "gloo")] + ["fake"])
+def on_gpus(request):
+    """Like `run_ranks`: NCCL on one or two GPUs; gloo on two ranks, which may share one; and a rehearsal of that."""
+    count = min(ranks.gpu_count(), 2) if request.param == "nccl" else 2
+    return lambda function, *args, **kwargs: ranks.run_ranks(count, function, *args, gpu=request.param, **kwargs)

@@ -7,6 +7,7 @@ from peft import LoraConfig
 from torch import nn
 
 from colossal_lite import Booster, shards
+from colossal_lite.accelerator import get_accelerator
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from colossal_lite.quantization import BnbQuantizationConfig
 from tests.ranks import relative_error
@@ -117,9 +118,12 @@ def own_part(batch):
     return {name: values[dist.get_rank() :: dist.get_world_size()].contiguous() for name, values in batch.items()}
 
 
+def device():
+    return get_accelerator().get_current_device()
+
+
 def loss_of(model, batch):
-    device = "cuda" if dist.is_initialized() and dist.get_backend() == "nccl" else "cpu"
-    outputs = model(**{name: values.to(device) for name, values in batch.items()})
+    outputs = model(**{name: values.to(device()) for name, values in batch.items()})
     return getattr(outputs, "loss", outputs)
 
 

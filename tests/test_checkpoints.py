@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,9 +17,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from colossal_lite import Booster
+from colossal_lite import Booster, shards
 from colossal_lite.checkpoint_io import slices
 from colossal_lite.cluster import DistCoordinator
+from colossal_lite.interface import precision
+from colossal_lite.quantization import BnbQuantizationConfig
+from colossal_lite.quantization.formats import WeightFormat
 from tests.kill_saves import kill_during_saves
 from tests.models import (
     Net,
@@ -188,6 +192,66 @@ def other_bases(root):
 
 def test_a_lora_checkpoint_holds_no_base_and_refuses_another(tmp_path):
     run_ranks(2, other_bases, tmp_path)
+
+
+def rounding_another_way():
+    """As another device's quantizer may: a few codes are their neighbours."""
+    encode = WeightFormat._encode_blocks
+
+    def encode_otherwise(self, values):
+        codes, absmax = encode(self, values)
+        codes[5::997] ^= 1
+        return codes, absmax
+
+    return mock.patch.object(WeightFormat, "_encode_blocks", encode_otherwise)
+
+
+def saved_where_codes_differ(root, quantization):
+    with rounding_another_way():
+        booster, model, optimizer = boosted("fsdp", tiny(), quantization=quantization)
+    booster.save_checkpoint(root, 1, train(model, optimizer, "llama"), optimizer)
+    return weights(model)
+
+
+def resumed_where_codes_differ(root, quantization, expected):
+    for plugin in ("ddp", "fsdp", None):
+        booster, model, optimizer = boosted(plugin, tiny(), quantization=quantization)
+        booster.load_checkpoint(root, model, optimizer)
+        assert_identical(weights(model), expected)
+    # The weight that the codes came from no longer vouches for codes that were overwritten.
+    shards.local(model.model.model.layers[0].mlp.up_proj.base_layer.stored.values)[9] ^= 1
+    with pytest.raises(RuntimeError, match=r"another base model.*layers.0.mlp.up_proj"):
+        booster.load_checkpoint(root, model)
+    other = tiny()
+    other.model.layers[1].mlp.down_proj.weight.data[-1, -1] += 1e-6
+    booster, model, _ = boosted("fsdp", other, quantization=quantization)
+    with pytest.raises(RuntimeError, match=r"another base model: 1 frozen.*layers.1.mlp.down_proj"):
+        booster.load_checkpoint(root, model)
+
+
+@pytest.mark.parametrize("quantization", [nf4(), BnbQuantizationConfig(load_in_8bit=True)], ids=["nf4", "int8"])
+def test_a_base_is_known_by_its_weights_from_before_quantizing(quantization, tmp_path):
+    expected = run_ranks(2, saved_where_codes_differ, tmp_path, quantization)[0]
+    run_ranks(3, resumed_where_codes_differ, tmp_path, quantization, expected)
+
+
+def continued(root, save):
+    booster, model, optimizer = boosted("fsdp-qlora", tiny())
+    if save:
+        booster.save_checkpoint(root, 3, train(model, optimizer, "llama"), optimizer, use_async=True)
+    else:
+        booster.load_checkpoint(root, model, optimizer)
+    start = weights(model)
+    train(model, optimizer, "llama", range(3, 5))
+    booster.wait_for_saves()
+    return weights(model), start
+
+
+def test_a_qlora_run_moves_from_gpus_to_the_cpu(on_gpus, tmp_path):
+    expected, start = on_gpus(continued, tmp_path, save=True)[0]
+    actual, loaded = run_ranks(1, continued, tmp_path, save=False)[0]
+    assert_identical(loaded, start)
+    assert_close(actual, expected, 0.01, start)
 
 
 def flip_a_byte(file):
@@ -365,11 +429,16 @@ def test_killing_a_rank_loses_nothing_committed(tmp_path):
 FORMAT_1 = Path(__file__).parent / "format_1"
 
 
-def continue_format_1(root):
-    """The stored run: QLoRA on two ranks, saved after three steps."""
+def stored_base():
     base = Net()
     base.load_state_dict(load_file(FORMAT_1 / "base.safetensors"))
-    booster, model, optimizer = boosted("fsdp-qlora", base, adamw, lora(None, modules_to_save=["head"]))
+    return base
+
+
+def continue_format_1(root, **options):
+    """The stored run: QLoRA on two CPU ranks, saved after three steps."""
+    base = stored_base()
+    booster, model, optimizer = boosted("fsdp-qlora", base, adamw, lora(None, modules_to_save=["head"]), **options)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     loader = booster.plugin.prepare_dataloader(range(12), 2 // dist.get_world_size())
     fill_with_junk(model, only_trainable=True)
@@ -384,3 +453,20 @@ def test_a_stored_checkpoint_of_format_1_opens(ranks, tmp_path):
     start, actual = run_ranks(ranks, continue_format_1, tmp_path / "root")[0]
     expected = load_file(FORMAT_1 / "two_steps_later.safetensors")
     assert_close(actual, {name: expected[name] for name in actual}, 1e-4, start)
+
+
+def format_1_on_a_gpu_without_bf16(root):
+    precision.native_dtypes = lambda: [torch.float16, torch.float32]
+    with rounding_another_way(), pytest.warns(UserWarning, match="taken to be the same base"):
+        continue_format_1(root)
+    with pytest.warns(UserWarning, match="began in fp32 and stays in it"):
+        return continue_format_1(root, mixed_precision="auto")
+
+
+def test_a_stored_checkpoint_moves_to_a_gpu_and_keeps_its_precision():
+    start, actual = run_ranks(1, format_1_on_a_gpu_without_bf16, FORMAT_1, gpu="fake")[0]
+    expected = load_file(FORMAT_1 / "two_steps_later.safetensors")
+    assert_close(actual, {name: expected[name] for name in actual}, 1e-4, start)
+    with rounding_another_way(), pytest.raises(RuntimeError, match="another base"):
+        booster, model, _ = boosted(None, stored_base(), adamw, lora(None, modules_to_save=["head"]), nf4())
+        booster.load_checkpoint(FORMAT_1, model)

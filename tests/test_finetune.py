@@ -19,12 +19,14 @@ from typer.testing import CliRunner
 
 from colossal_lite.cli import app
 from colossal_lite.finetune import batches
+from colossal_lite.finetune.assembly import load_model
 from colossal_lite.finetune.errors import UserError
 from colossal_lite.finetune.failures import explain
 from colossal_lite.finetune.output import Output
 from colossal_lite.finetune.preparation import prepare
 from colossal_lite.finetune.settings import Settings
 from colossal_lite.finetune.training import Training, train
+from colossal_lite.interface import precision
 from tests.models import assert_close, assert_identical, gradients, tiny
 from tests.ranks import run_ranks
 from tests.tokenizer import tiny_tokenizer
@@ -244,3 +246,38 @@ def test_out_of_memory_names_the_options_that_help(files, tmp_path):
         torch.empty(2**55)
     message = explain(failure.value, settings_for(files, tmp_path, plugin="ddp"))
     assert "--memory lean" in message and "--plugin fsdp-qlora" in message and "--cpu-offload" not in message
+
+
+def with_auto_as_fp16(settings):
+    precision.native_dtypes = lambda: [torch.float16, torch.float32]
+    training = Training(prepare(settings, 1), Output(settings.output))
+    training.optimizer._loss_scale.value = 2.0**24
+    return training.run(), torch.are_deterministic_algorithms_enabled()
+
+
+def test_auto_skips_the_steps_that_overflow_where_it_means_fp16(files, tmp_path):
+    settings = settings_for(files, tmp_path, precision="auto", max_steps=10, deterministic=True)
+    assert run_ranks(1, with_auto_as_fp16, settings) == [(0, True)]
+    norms = [record["grad_norm"] for record in metrics(tmp_path)]
+    assert norms[0] is None and norms[-1] > 0
+    assert json.loads((tmp_path / "summary.json").read_text())["precision"] == "fp16"
+
+
+def test_a_quantized_model_is_not_loaded_onto_the_gpu(files, tmp_path, monkeypatch):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    transformers.AutoModelForCausalLM.from_pretrained(files / "llama", quantization_config=config).save_pretrained(
+        tmp_path
+    )
+    # Its default, where there is a GPU, is that GPU.
+    quantizer = transformers.quantizers.quantizer_bnb_4bit.Bnb4BitHfQuantizer
+    monkeypatch.setattr(quantizer, "update_device_map", lambda _, chosen: chosen or {"": "cuda:0"})
+    model = load_model(Settings(str(tmp_path), "data", "output").completed())
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+
+
+def test_finetune_on_gpus_gives_the_cpus_result(files, tmp_path, on_gpus):
+    options = {"max_steps": 3, "eval_data": str(files / "data.jsonl"), "bits": 16, "merge": True}
+    on_gpus(finetune, settings_for(files, tmp_path / "gpu", **options, deterministic=True))
+    run_ranks(1, finetune, settings_for(files, tmp_path / "cpu", **options))
+    assert_close(adapter(tmp_path / "gpu"), adapter(tmp_path / "cpu"), 1e-3)
+    assert metrics(tmp_path / "gpu")[-1]["eval_loss"] == pytest.approx(metrics(tmp_path / "cpu")[-1]["eval_loss"], 1e-4)

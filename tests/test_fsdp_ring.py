@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from colossal_lite import Booster, launch
+from colossal_lite._compat import all_gather_single, reduce_scatter_single
 from colossal_lite.finetune.failures import is_lost_rank
 from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.plugins.fsdp_ring import RingAllGather, RingReduceScatter
@@ -27,13 +28,13 @@ def compare_with_gloo():
                 own = values_of(dist.get_rank(), count, dtype)
                 actual, expected = torch.ones(2, group.size() * count, dtype=dtype)
                 RingAllGather()(actual, own, group)
-                dist.all_gather_single(expected, own, group)
+                all_gather_single(expected, own, group)
                 assert torch.equal(actual, expected)
             for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MAX):
                 for dtype in (torch.bfloat16, torch.float32):
                     own = values_of(dist.get_rank(), group.size() * count, dtype)
                     actual, expected = torch.ones(2, count, dtype=dtype)
-                    dist.reduce_scatter_single(expected, own, op, group)
+                    reduce_scatter_single(expected, own, op, group)
                     RingReduceScatter()(actual, own, group, op)
                     assert torch.equal(actual, expected), (op, dtype, count)
 
@@ -58,7 +59,6 @@ def bytes_sent_in_a_step():
     return sum(sent)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="NCCL keeps its own collectives")
 def test_a_step_sends_the_other_ranks_shares_once_each_way():
     assert run_ranks(3, bytes_sent_in_a_step) == [2 * 200 * 4] * 3
 

@@ -1,5 +1,8 @@
 """The plugin and the rank count don't change the result."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +13,7 @@ from torch.distributed.fsdp import CPUOffload, FSDPModule, MixedPrecision, Shard
 from torch.distributed.fsdp.wrap import CustomPolicy, ModuleWrapPolicy, size_based_auto_wrap_policy
 
 from colossal_lite import shards
+from colossal_lite.plugins import fsdp
 from colossal_lite.quantization import BnbQuantizationConfig
 from tests.models import (
     PLUGINS,
@@ -57,8 +61,20 @@ def stock_qlora(family, folder, quant_type="nf4", nested=True, **lora_options):
     return randomize_adapter(get_peft_model(model, lora(family, **lora_options))).train()
 
 
+def with_both_collectives(function, *args, **kwargs):
+    """FSDP's are our rings on CPU ranks, and torch's own on GPUs."""
+    results = [function(*args, **kwargs)]
+    with mock.patch.object(fsdp, "use_rings_on_gloo") as left_out:
+        results.append(function(*args, **kwargs))
+    assert left_out.called
+    return results
+
+
 def each_plugin(plugins, *args, **kwargs):
-    return [trained(plugin, *args, **kwargs) for plugin in plugins]
+    results = [trained("ddp", *args, **kwargs)] if "ddp" in plugins else []
+    for plugin in (plugin for plugin in plugins if plugin != "ddp"):
+        results += with_both_collectives(trained, plugin, *args, **kwargs)
+    return results
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
@@ -151,10 +167,10 @@ def test_fsdp_options_change_only_the_layout():
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-    by_rank = run_ranks(4, every_fsdp_option)
-    for actual, _, _ in by_rank[0] + by_rank[3]:
+    by_rank = run_ranks(4, with_both_collectives, every_fsdp_option)
+    for actual, _, _ in itertools.chain(*by_rank[0], *by_rank[3]):
         assert_close(actual, weights(model), 1e-4, start)
-    _, units, rows = zip(*by_rank[0], strict=True)
+    _, units, rows = zip(*by_rank[0][0], strict=True)
     assert rows[:4] == (6, 6, 11, 3)
     assert units[0] == ["", "layers.0", "layers.3", "layers.4"]
     assert units[5:8] == (["", "layers", "layers.4"], ["", "layers.0", "layers.3", "head"], ["", "layers", "layers.0"])
@@ -163,17 +179,25 @@ def test_fsdp_options_change_only_the_layout():
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "auto"])
 def test_mixed_precision_is_the_same_under_every_plugin(precision):
     full, start = reference(tiny(), "llama")
-    ddp, fsdp = run_ranks(2, each_plugin, ("ddp", "fsdp"), "llama", mixed_precision=precision)[0]
-    assert_close(fsdp, ddp, 1e-4, start)
+    ddp, *sharded = run_ranks(2, each_plugin, ("ddp", "fsdp"), "llama", mixed_precision=precision)[0]
+    for actual in sharded:
+        assert_close(actual, ddp, 1e-4, start)
     assert_close(ddp, full, 0.03, start)
 
 
 def test_fsdp_can_cast_its_parameters():
     full, start = reference(tiny(), "llama")
     policy = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    actual = run_ranks(2, trained, "fsdp", "llama", plugin_options={"mixed_precision": policy})[0]
-    assert_close(actual, full, 0.03, start)
-    assert {values.dtype for values in actual.values()} == {torch.float32}
+    for actual in run_ranks(2, each_plugin, ["fsdp"], "llama", plugin_options={"mixed_precision": policy})[0]:
+        assert_close(actual, full, 0.03, start)
+        assert {values.dtype for values in actual.values()} == {torch.float32}
+
+
+def test_fsdps_cast_leaves_codes_and_scales_alone(tmp_path):
+    expected, start = reference(stock_qlora("llama", tmp_path), "llama")
+    options = {"mixed_precision": MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)}
+    for actual in run_ranks(2, each_plugin, ["fsdp-qlora"], "llama", sgd, nf4(), {}, plugin_options=options)[0]:
+        assert_close(actual, expected, 0.03, start)
 
 
 def narrow_base(family, precision):
@@ -196,19 +220,23 @@ def test_a_bf16_base_computes_in_another_dtype_without_being_widened(family, pre
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
     expected, start = reference(randomize_adapter(get_peft_model(model, lora(family))), family)
-    for actual in run_ranks(2, narrow_base, family, precision)[0]:
+    for actual in itertools.chain(*run_ranks(2, with_both_collectives, narrow_base, family, precision)[0]):
         assert_close(actual, expected, bound, start)
 
 
-@pytest.mark.gpu
+def each_on_a_gpu(options):
+    lean = {"fused_loss": True, "activation_checkpointing": True}
+    return (
+        [trained("ddp", "llama"), trained("fsdp", "llama", plugin_options=options)],
+        trained("ddp", "llama", sgd, nf4(), {}),
+        trained("fsdp-qlora", "llama", sgd, nf4(), {}, plugin_options=options, **lean),
+    )
+
+
 @pytest.mark.parametrize("plugin_options", [{}, {"cpu_offload": True}])
-def test_on_gpus(plugin_options, tmp_path):
-    ranks = min(torch.cuda.device_count(), 2)
+def test_on_gpus(plugin_options, on_gpus):
     expected, start = reference(tiny(), "llama")
-    for plugin, options in (("ddp", {}), ("fsdp", plugin_options)):
-        actual = run_ranks(ranks, trained, plugin, "llama", plugin_options=options, gpu=True)[0]
+    dense, ddp, sharded = on_gpus(each_on_a_gpu, plugin_options)[0]
+    for actual in dense:
         assert_close(actual, expected, 1e-3, start)
-    ddp = run_ranks(ranks, trained, "ddp", "llama", sgd, nf4(), {}, gpu=True)[0]
-    everything = {"fused_loss": True, "activation_checkpointing": True, "plugin_options": plugin_options}
-    sharded = run_ranks(ranks, trained, "fsdp-qlora", "llama", sgd, nf4(), {}, gpu=True, **everything)[0]
     assert_close(sharded, ddp, 1e-3, weights(randomize_adapter(get_peft_model(tiny(), lora()))))

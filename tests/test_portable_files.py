@@ -3,15 +3,18 @@
 import json
 import os
 import pickle
+import time
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
-from colossal_lite import Booster
-from colossal_lite.checkpoint_io import GeneralCheckpointIO
+import colossal_lite
+from colossal_lite import Booster, launch
+from colossal_lite.checkpoint_io import GeneralCheckpointIO, merge
 from colossal_lite.quantization import quantize_model
+from colossal_lite.testing import free_port
 from tests.models import (
     Net,
     adamw,
@@ -27,7 +30,7 @@ from tests.models import (
     trainable,
     weights,
 )
-from tests.ranks import run_ranks
+from tests.ranks import process_index, run_ranks, run_unlaunched
 
 SHARDED = {"shard": True, "size_per_shard": 0.05}
 LAYOUTS = {
@@ -290,3 +293,23 @@ def memory_of_sharded_files(folder):
 def test_a_sharded_save_or_load_never_holds_the_model(tmp_path):
     for growth in run_ranks(2, memory_of_sharded_files, tmp_path):
         assert max(growth) < 48 * 4 * 2**20 / 4
+
+
+def slow_merge(folder, port):
+    launch(process_index(), 2, "localhost", port, verbose=False, timeout=4)
+    booster, model, _ = boosted("fsdp-qlora", tiny(num_hidden_layers=1))
+    booster.save_merged_as_pretrained(model, folder / "quick")
+
+    def slow_at_first(function):
+        pauses = iter([5])
+        return lambda *args: (time.sleep(next(pauses, 0)), function(*args))[1]
+
+    merge._merged_tensor = slow_at_first(merge._merged_tensor)
+    merge_files = colossal_lite.checkpoint_io.layout
+    merge_files.write_file = slow_at_first(merge_files.write_file)
+    booster.save_merged_as_pretrained(model, folder / "slow")
+
+
+def test_a_merge_may_take_longer_than_the_timeout(tmp_path):
+    run_unlaunched(2, slow_merge, tmp_path, free_port())
+    assert_identical(*(load_file(tmp_path / name / "model-00001.safetensors") for name in ("slow", "quick")))

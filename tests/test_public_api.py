@@ -320,8 +320,7 @@ def spawned(rank, world_size, port, folder):
     (folder / str(rank)).write_text(str(total.item()))
 
 
-def test_spawn(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_spawn(tmp_path):
     testing.spawn(spawned, 2, folder=tmp_path)
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["3", "3"]
 

@@ -130,7 +130,11 @@ def compiled():
     counters, results = torch._dynamo.utils.counters, []
     for enabled in (False, True):
         _, model, optimizer = boosted(
-            "fsdp-qlora", tiny(num_hidden_layers=4), compile=enabled, activation_checkpointing=True, fused_loss=True
+            "fsdp-qlora",
+            tiny("qwen2", num_hidden_layers=4),
+            compile=enabled,
+            activation_checkpointing=True,
+            fused_loss=True,
         )
         start = weights(model)
         results.append(weights(train(model, optimizer, "llama")))

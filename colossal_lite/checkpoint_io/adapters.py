@@ -16,12 +16,12 @@ from .model_state import ModelState
 
 def save_adapter(state: ModelState, folder: Path, use_safetensors: bool, peers: Peers) -> None:
     model: Any = state.model
-    with peers.failing_together():
+    with peers.waiting_for_rank_zero():
         needed = _names_in_adapter(state) if peers.rank == 0 else []
     needed = peers.gather(needed)[0]
     with layout.staging_on_rank_zero(folder, "adapter", peers) as stage:
         weights = fetch_all({name: entry_of(state.values[name], peers) for name in needed}, peers)
-        with peers.failing_together():
+        with peers.waiting_for_rank_zero():
             if stage is not None:
                 model.save_pretrained(str(stage.path), safe_serialization=use_safetensors, state_dict=weights)
                 # peft's blank model card would replace the user's own.

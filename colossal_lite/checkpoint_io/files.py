@@ -12,7 +12,8 @@ import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .._compat import tree_map_only
 
 _CHECKSUM_KEY = "colossal_lite.xxh3"
 _READ_SIZE = 1 << 20

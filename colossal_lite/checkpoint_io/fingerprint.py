@@ -1,8 +1,9 @@
-"""A digest of each frozen tensor that doesn't depend on how it is sharded."""
+"""Tells one frozen base from another, however it is sharded and whichever device quantized it."""
 
-import functools
 import math
 import struct
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,73 +11,80 @@ from torch import Tensor
 
 from .. import shards
 from ..accelerator import get_accelerator
+from ..digest import partial_digest
+from ..quantization.layers import QuantizedLinear
 from .gather import plain_values
 
-# Part of the checkpoint format. The digest is the sum, modulo 2**64, of each element's bits times an odd number
-# that depends on its position, so the ranks' sums add up, and any one changed element changes it.
-_WINDOW = 1 << 16
-_WINDOWS_AT_ONCE = {"cpu": 1, "cuda": 256}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedLinear]) -> dict[str, dict[str, str]]:
+    """`base` has a fingerprint of each tensor; `sources` has, for codes and scales, one of the weight they stand for.
+
+    Every rank must call this, and all get the same answer.
+    """
+    digests = _summed_over_shards(tensors, _local_digest)
+    # Doubly quantized scales hang on their mean, whose last bit depends on the device. The mean stands for them.
+    means = _summed_over_shards({n: t for n, t in tensors.items() if n.endswith(".nested_scales")}, _first_value)
+    base = {name: _fingerprint(tensor.dtype, tensor.shape, _hex(digests[name])) for name, tensor in tensors.items()}
+    for name, bits in means.items():
+        mean = struct.unpack("f", struct.pack("i", bits))[0]
+        base[name] = _fingerprint(tensors[name].dtype, tensors[name].shape, f"~{mean}")
+
+    sources: dict[str, str] = {}
+    origins = {path: layer.origin for path, layer in layers.items() if layer.origin is not None}
+    values = torch.stack([origin.digests for origin in origins.values()]).tolist() if origins else []
+    for (path, origin), (weight, *made) in zip(origins.items(), values, strict=True):
+        layer = layers[path]
+        names = [f"{path}.{layer.codes_name}", f"{path}.{layer.scales_name}"]
+        # Not so if they have been written to since.
+        if [digests.get(name) for name in names] == made:
+            shape = (layer.out_features, layer.in_features)
+            sources |= dict.fromkeys(names, _fingerprint(origin.dtype, shape, _hex(weight)))
+    return {"base": base, "sources": sources}
 
 
-def fingerprints(tensors: dict[str, Tensor]) -> dict[str, str]:
-    """Every rank must call this, and all get the same answer."""
-    device = get_accelerator().get_current_device()
-    digests = {}
-    for group in dict.fromkeys(map(shards.shard_group, tensors.values())):
-        members = {name: tensor for name, tensor in tensors.items() if shards.shard_group(tensor) is group}
-        sums = torch.stack([(_first_value if _is_nested(n) else _local_sum)(t).to(device) for n, t in members.items()])
-        if group is not None:
-            dist.all_reduce(sums, group=group)
-        for (name, tensor), total in zip(members.items(), sums.tolist(), strict=True):
-            digest = (
-                f"~{struct.unpack('f', struct.pack('i', total))[0]}" if _is_nested(name) else f"{total % 2**64:016x}"
-            )
-            digests[name] = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} {digest}"
-    return digests
+def differing_tensors(here: dict[str, Any], there: dict[str, Any]) -> list[str]:
+    """Between two descriptions. Codes may differ if they come from the same weight: devices round differently."""
+    sources = there.get("sources", {})
+    return [
+        name
+        for name in {**here["base"], **there["base"]}
+        if not _same(here["base"].get(name), there["base"].get(name))
+        and not (name in sources and sources[name] == here["sources"].get(name))
+    ]
 
 
-def same_fingerprint(first: str | None, second: str | None) -> bool:
+def _fingerprint(dtype: torch.dtype, shape: tuple[int, ...], digest: str) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)} {digest}"
+
+
+def _hex(digest: int) -> str:
+    return f"{digest % 2**64:016x}"
+
+
+def _same(first: str | None, second: str | None) -> bool:
     if first is None or second is None or "~" not in first or "~" not in second:
         return first == second
     (layout, mean), (other_layout, other_mean) = first.split("~"), second.split("~")
     return layout == other_layout and math.isclose(float(mean), float(other_mean), rel_tol=1e-5)
 
 
-def _is_nested(name: str) -> bool:
-    """Doubly quantized scales hang on their mean, whose last bit depends on the device. The mean stands for them."""
-    return name.endswith(".nested_scales")
+def _summed_over_shards(tensors: dict[str, Tensor], measure: Callable[[Tensor], Tensor]) -> dict[str, int]:
+    device = get_accelerator().get_current_device()
+    totals: dict[str, int] = {}
+    for group in dict.fromkeys(map(shards.shard_group, tensors.values())):
+        members = {name: tensor for name, tensor in tensors.items() if shards.shard_group(tensor) is group}
+        sums = torch.stack([measure(tensor).to(device) for tensor in members.values()])
+        if group is not None:
+            dist.all_reduce(sums, group=group)
+        totals |= zip(members, sums.tolist(), strict=True)
+    return totals
 
 
 def _first_value(tensor: Tensor) -> Tensor:
     return shards.local(tensor)[: int(shards.local_rows(tensor).start == 0)].sum(dtype=torch.int64)
 
 
-def _odd_numbers(positions: Tensor) -> Tensor:
-    mixed = (positions + 1) * 0x5851F42D4C957F2D
-    return ((mixed ^ (mixed >> 29)) * 0x2545F4914F6CDD1D) | 1
-
-
-@functools.cache
-def _window_factors(device: torch.device) -> Tensor:
-    return _odd_numbers(torch.arange(_WINDOW, device=device))
-
-
-def _local_sum(tensor: Tensor) -> Tensor:
+def _local_digest(tensor: Tensor) -> Tensor:
     values = plain_values(shards.local(tensor)).reshape(-1)
-    total = torch.zeros((), dtype=torch.int64, device=values.device)
-    if not len(values):
-        return total
-    values = values.view(_INTEGERS[values.element_size()])
-    start = shards.local_rows(tensor).start * (tensor.numel() // len(tensor)) if tensor.ndim else 0
-    stop, span = start + len(values), _WINDOW * _WINDOWS_AT_ONCE[values.device.type]
-    factors = _window_factors(values.device)
-    sums = []
-    for first in range(start - start % _WINDOW, stop, span):
-        part = values[max(first - start, 0) : first + span - start].to(torch.int64, copy=True)
-        before = max(start - first, 0)
-        if before or len(part) % _WINDOW:
-            part = torch.nn.functional.pad(part, (before, -(before + len(part)) % _WINDOW))
-        sums.append(part.view(-1, _WINDOW).mul_(factors).sum(1))
-    windows = torch.cat(sums)
-    return (windows * _odd_numbers(-2 - start // _WINDOW - torch.arange(len(windows), device=values.device))).sum()
+    start = shards.local_rows(tensor).start * (tensor.numel() // len(tensor)) if tensor.ndim and len(values) else 0
+    return partial_digest(values, start)

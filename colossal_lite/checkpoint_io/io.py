@@ -150,7 +150,7 @@ class CheckpointIO:
             state = TrainingState(model, optimizer, lr_scheduler, dataloader, peers)
         if len(steps := set(peers.gather_number(step))) > 1:
             raise ValueError(f"The ranks are saving different steps, {sorted(steps)}. Pass the same step on each.")
-        description = {"step": step, "ranks": peers.size, "base": state.base_fingerprints()}
+        description = {"step": step, "ranks": peers.size, **state.describe_base()}
         optimizer_state = state.optimizer_state()
         with peers.failing_together():
             tensors = state.collect(optimizer_state, extra)
@@ -165,7 +165,7 @@ class CheckpointIO:
                 if channel.rank == 0:
                     history.discard(staged)
                 raise
-            with channel.failing_together():
+            with channel.waiting_for_rank_zero():
                 if channel.rank == 0:
                     history.commit(staged, step, keep_last)
 

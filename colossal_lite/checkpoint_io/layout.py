@@ -60,17 +60,17 @@ def optimizer_names(prefix: str | None = None) -> FileNames:
 @contextmanager
 def staging_on_rank_zero(folder: Path, label: str, peers: Peers) -> Iterator[Staging | None]:
     with ExitStack() as stack:
-        with peers.failing_together():
+        with peers.waiting_for_rank_zero():
             stage = stack.enter_context(staging(folder, label)) if peers.rank == 0 else None
         yield stage
-        with peers.failing_together():
+        with peers.waiting_for_rank_zero():
             stack.close()
 
 
 def save_one_file(path: Path, content: Entry, use_safetensors: bool, peers: Peers) -> None:
     with staging_on_rank_zero(path.parent, path.name[:100], peers) as stage:
         values = content.fetch(peers)
-        with peers.failing_together():
+        with peers.waiting_for_rank_zero():
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder. Give a file name, or pass shard=True.")
             if stage is not None:
@@ -93,11 +93,11 @@ def save_shards(
         for number, keys in enumerate(_split(entries, megabytes * 2**20), start=1):
             values = fetch_all({key: entries[key] for key in keys}, peers)
             weight_map |= dict.fromkeys(map(str, keys), names.shard(number))
-            with peers.failing_together():
+            with peers.waiting_for_rank_zero():
                 if stage is not None:
                     write_file(stage.path / names.shard(number), values, names.suffix == ".safetensors")
             del values
-        with peers.failing_together():
+        with peers.waiting_for_rank_zero():
             if stage is not None:
                 metadata = {"total_size": sum(entry.size for entry in entries.values()), **write_beside(stage.path)}
                 index = json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)

@@ -11,6 +11,7 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from .._compat import slots, unsaved_buffers
 from ..peers import Peers
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_pretrained_model
@@ -47,11 +48,11 @@ class _Merger:
             for name, count in _tensor_sizes(module).items():
                 yield prefix + name, self._merged_entry(module, name, count)
         else:
-            unsaved = module._non_persistent_buffers_set
+            unsaved = unsaved_buffers(module)
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if name not in unsaved:
                     yield prefix + name, self._untouched.setdefault(tensor, entry_of(tensor, self._peers))
-            for name, child in module._modules.items():
+            for name, child in slots(module).children.items():
                 if child is not None:
                     yield from self.entries(child, f"{prefix}{name}.")
 
@@ -59,7 +60,7 @@ class _Merger:
         def fetch(channel: Peers) -> Tensor | None:
             tensors = (*layer.parameters(), *layer.buffers())
             whole = fetch_all({tensor: entry_of(tensor, channel) for tensor in tensors}, channel)
-            with channel.failing_together():
+            with channel.waiting_for_rank_zero():
                 return _merged_tensor(layer, name, whole).to(self._dtype).contiguous() if channel.rank == 0 else None
 
         return Entry(count * self._dtype.itemsize, fetch)
@@ -109,7 +110,8 @@ def _dense_copy(module: nn.Module, whole: dict[Tensor, Tensor]) -> Any:
         if key != "forward":
             is_container = isinstance(value, dict | list)
             duplicate.__dict__[key] = (type(value)() if "hooks" in key else copy.copy(value)) if is_container else value
-    duplicate._parameters = {name: widened(tensor) for name, tensor in module._parameters.items()}
-    duplicate._buffers = {name: widened(tensor) for name, tensor in module._buffers.items()}
-    duplicate._modules = {name: c if c is None else _dense_copy(c, whole) for name, c in module._modules.items()}
+    parameters, buffers, children = slots(duplicate)
+    for tensors in (parameters, buffers):
+        tensors |= {name: widened(tensor) for name, tensor in tensors.items()}
+    children |= {name: _dense_copy(child, whole) for name, child in children.items() if child is not None}
     return duplicate

@@ -176,6 +176,8 @@ def _copy_into(tensor: Tensor, values: Tensor) -> None:
 def _quantize_into(layer: QuantizedLinear, weight: Tensor) -> None:
     weight = weight.T if layer.replaces_transposed else weight
     codes, scales = (getattr(layer, name) for name in (layer.codes_name, layer.scales_name))
-    parts = layer.format.encode(weight, get_accelerator().get_current_device(), shards.shard_group(codes))
+    *parts, layer.origin = layer.format.encode(
+        weight, get_accelerator().get_current_device(), shards.shard_group(codes)
+    )
     for stored, part in zip((codes, scales), parts, strict=True):
         shards.local(stored).copy_(part)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import shards
+from .._compat import last_rates
 from ..interface.optimizer import parameters_of
 from ..peers import Peers
 from . import layout
@@ -113,8 +114,8 @@ def check_scheduler_state(scheduler: Any, state: Any, source: Path) -> None:
 def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     scheduler.load_state_dict(state)
     # A scheduler only sets the rate in step(), so the next update would use the rate of step 0.
-    if "_last_lr" in state:
-        for group, rate in zip(scheduler.optimizer.param_groups, state["_last_lr"], strict=True):
+    if (rates := last_rates(state)) is not None:
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate)
             else:

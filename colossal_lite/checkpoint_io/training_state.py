@@ -1,6 +1,7 @@
 """What a checkpoint holds: the state of a whole run as flat, named tensors, and the way back."""
 
 import random
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import shards
+from ..accelerator import get_accelerator
 from ..interface.optimizer import OptimizerWrapper, parameters_of
+from ..interface.precision import Precision
 from ..peers import Peers
+from ..quantization.convert import quantized_layers
 from ..transforms.structure import is_peft_model
 from . import nf4_tensors, slices
 from .files import from_plain_data, plain_data
-from .fingerprint import fingerprints, same_fingerprint
+from .fingerprint import describe_base, differing_tensors
 from .model_state import ModelState, describe_mismatch, is_adapter_weight
 from .optimizer_files import check_scheduler_state, fit_groups, restore_scheduler
 
@@ -35,7 +39,9 @@ class TrainingState:
             raise TypeError("This dataloader can't save its place. Make it with booster.plugin.prepare_dataloader().")
         self._state, self._scheduler, self._loader, self._peers = ModelState(model), scheduler, loader, peers
         self._optimizer = optimizer.unwrap() if isinstance(optimizer, OptimizerWrapper) else optimizer
-        self._loss_scale = getattr(optimizer, "_loss_scale", None)
+        self._precision: Precision | None = getattr(
+            optimizer if self._state.wrapper is None else self._state.wrapper, "_precision", None
+        )
         self._fp8 = getattr(self._state.wrapper, "fp8_state", None)
         known: dict[Tensor, str] = {parameter: name for name, parameter in self._state.model.named_parameters()}
         self._parameters = [] if self._optimizer is None else parameters_of(self._optimizer)
@@ -61,8 +67,8 @@ class TrainingState:
             else:
                 self._stored[name] = value
 
-    def base_fingerprints(self) -> dict[str, str]:
-        return fingerprints(self._base)
+    def describe_base(self) -> dict[str, dict[str, str]]:
+        return describe_base(self._base, quantized_layers(self._state.model))
 
     def optimizer_state(self) -> dict[str, Any] | None:
         """Apart from `collect`, because an optimizer may need the other ranks for this."""
@@ -82,8 +88,10 @@ class TrainingState:
                 others[index] = {key: value for key, value in entries.items() if not isinstance(value, Tensor)}
                 tensors |= {f"optimizer/{index}/{k}": v.detach() for k, v in entries.items() if k not in others[index]}
             run["optimizer"] = {"names": self._names, "param_groups": optimizer_state["param_groups"], "state": others}
-        if self._loss_scale is not None:
-            run["loss_scale"] = asdict(self._loss_scale)
+        if self._precision is not None:
+            run["precision"] = self._precision.name
+            if self._precision.loss_scale is not None:
+                run["loss_scale"] = asdict(self._precision.loss_scale)
         if self._scheduler is not None:
             run["lr_scheduler"] = self._scheduler.state_dict()
         own = {"random": _random_state(), "fp8": {} if self._fp8 is None else self._fp8.state_dict()}
@@ -96,13 +104,14 @@ class TrainingState:
         return tensors
 
     def restore(self, folder: Path, manifest: dict[str, Any]) -> Resumed:
-        base = self.base_fingerprints()
+        base = self.describe_base()
         with self._peers.failing_together():
             keys = ("run", "extra", f"rank/{self._peers.rank % manifest['ranks']}")
             encoded = {key: torch.empty(slices.shape_and_dtype(manifest, key)[0], dtype=torch.uint8) for key in keys}
             slices.read_slices(folder, manifest, encoded)
             run, extra, own = (from_plain_data(encoded[key]) for key in keys)
-            self._check_model(folder, manifest, base)
+            self._check_model(folder, manifest)
+            _check_base(folder, manifest, base, saved_on_gpu="cuda" in own["random"])
             self._check_rest(folder, run, own)
         with self._peers.failing_together():
             tensors = {f"model/{name}": value.detach() for name, value in self._stored.items()}
@@ -116,8 +125,10 @@ class TrainingState:
         if self._optimizer is not None:
             groups = fit_groups(self._optimizer, run["optimizer"]["param_groups"], folder)
             self._optimizer.load_state_dict({"state": state, "param_groups": groups})
-        if self._loss_scale is not None:
-            vars(self._loss_scale).update(run.get("loss_scale", {}))
+        if self._precision is not None:
+            self._precision.follow_checkpoint(run.get("precision"), "loss_scale" in run)
+            if self._precision.loss_scale is not None and self._optimizer is not None:
+                vars(self._precision.loss_scale).update(run.get("loss_scale", {}))
         if self._scheduler is not None:
             restore_scheduler(self._scheduler, run["lr_scheduler"])
         if self._loader is not None:
@@ -129,7 +140,7 @@ class TrainingState:
             _restore_random_state(own["random"])
         return Resumed(manifest["step"], extra)
 
-    def _check_model(self, folder: Path, manifest: dict[str, Any], base: dict[str, str]) -> None:
+    def _check_model(self, folder: Path, manifest: dict[str, Any]) -> None:
         saved = {
             key.removeprefix("model/"): tuple(t["shape"])
             for key, t in manifest["tensors"].items()
@@ -141,17 +152,6 @@ class TrainingState:
             [n for n in shapes if n not in saved], [n for n in saved if n not in shapes], misshapen
         ):
             raise RuntimeError(f"{folder} doesn't fit the model. {problems}")
-        if differing := [
-            name
-            for name in {**base, **manifest["base"]}
-            if not same_fingerprint(base.get(name), manifest["base"].get(name))
-        ]:
-            name = differing[0]
-            raise RuntimeError(
-                f"{folder} was trained on another base model: {len(differing)} frozen tensors differ, such as {name} "
-                f"({manifest['base'].get(name, 'absent')} there, {base.get(name, 'absent')} here). Load the same "
-                "model, in the same dtype and with the same quantization."
-            )
 
     def _check_rest(self, folder: Path, run: dict[str, Any], own: dict[str, Any]) -> None:
         for name, given in (
@@ -196,6 +196,26 @@ class TrainingState:
         except ValueError:
             # Another plugin cuts them differently. They are one step's rounding errors, and start again from zero.
             self._fp8.load_state_dict({})  # type: ignore[union-attr]
+
+
+def _check_base(folder: Path, manifest: dict[str, Any], here: dict[str, Any], saved_on_gpu: bool) -> None:
+    if not (differing := differing_tensors(here, manifest)):
+        return
+    has_moved = saved_on_gpu != (get_accelerator().name != "cpu")
+    only_codes = here["base"].keys() == manifest["base"].keys() and all(name.endswith("_codes") for name in differing)
+    if "sources" not in manifest and has_moved and only_codes:
+        warnings.warn(
+            f"{folder} knows its base only as another kind of device quantized it. The scales and the other weights "
+            "match, so it is taken to be the same base.",
+            stacklevel=5,
+        )
+        return
+    name = differing[0]
+    raise RuntimeError(
+        f"{folder} was trained on another base model: {len(differing)} frozen tensors differ, such as {name} "
+        f"({manifest['base'].get(name, 'absent')} there, {here['base'].get(name, 'absent')} here). Load the same "
+        "model, in the same dtype and with the same quantization."
+    )
 
 
 def _random_state() -> dict[str, Any]:

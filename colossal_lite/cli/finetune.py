@@ -45,11 +45,14 @@ def finetune(
     max_grad_norm: Annotated[float, Option(min=0, help="0 turns clipping off.")] = Settings.max_grad_norm,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For the adapter and the data's order.")] = Settings.seed,
     precision: Annotated[
-        Literal["auto", "bf16", "fp16", "fp32"], Option(help="auto: bf16 where the hardware has it, else fp32.")
+        Literal["auto", "bf16", "fp16", "fp32"], Option(help="auto: bf16 if native, else fp16 on a GPU or fp32.")
     ] = "auto",
     memory: Annotated[Literal["fast", "lean"], Option(help="lean recomputes activations to save memory.")] = "fast",
     micro_tokens: Annotated[int, Option(min=1, help="Most tokens a rank takes at once.")] = Settings.micro_tokens,
     compile: Annotated[bool, Option("--compile", help="Use torch.compile: a slow start, then faster steps.")] = False,
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Slower GPU kernels that give the same bits in every run.")
+    ] = False,
     eval_every: Annotated[int | None, Option(min=1, help="Also score --eval-data every so many steps.")] = None,
     save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = Settings.save_every,
     keep_last: Annotated[int, Option(min=1, help="Checkpoints to keep.")] = Settings.keep_last,

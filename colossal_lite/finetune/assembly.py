@@ -43,8 +43,9 @@ def load_model(settings: Settings) -> nn.Module:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
+        # Left to itself, transformers puts a quantized model whole on each GPU.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            settings.model, dtype="auto", output_loading_info=True, trust_remote_code=False
+            settings.model, dtype="auto", device_map="cpu", output_loading_info=True, trust_remote_code=False
         )
     except MemoryError:
         raise

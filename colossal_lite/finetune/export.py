@@ -60,12 +60,15 @@ def export(job: Job, output: Output, booster: Booster, model: nn.Module) -> None
     say(f"Wrote {' and '.join(map(str, folders))}.")
 
 
-def summarize(job: Job, output: Output, totals: dict[str, Any], records: list[dict[str, Any]]) -> None:
+def summarize(
+    job: Job, output: Output, totals: dict[str, Any], records: list[dict[str, Any]], precision: str | None
+) -> None:
     peak = max(gather(get_accelerator().max_memory_allocated()))
     summary = {
         "steps": job.steps,
         "ranks": dist.get_world_size(),
         "device": get_accelerator().name,
+        "precision": precision,
         "final_loss": records[-1]["loss"] if records else None,
         **{name: value for name, value in totals.items() if job.settings.fp8 or not name.startswith("fp8")},
         "tokens_per_second": totals["tokens"] / totals["seconds"],

@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -25,16 +24,18 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from .. import launch_from_torch
+from ..accelerator import DeviceError, require_usable_gpus
 from .agreement import everyone, gather, watch_link
 from .errors import UserError, printable
 from .failures import LOST_A_RANK, explain, explain_signal, explain_silence
 from .preparation import Job, prepare
+from .ranks import loopback_store, require_a_gpu_each, threads_a_rank, torchrun_ranks
 from .reports import say
 from .settings import Settings
 
 _BAD_INPUT, _FAILED = 2, 1
 # Each rank would hear from these about optional kernels that training doesn't use.
-_CHATTY_ON_IMPORT = ("bitsandbytes", "kernels", "torchao", "torch.utils._pytree")
+_CHATTY_ON_IMPORT = ("bitsandbytes", "kernels", "torchao", "torch.utils")
 
 
 def run(settings: Settings) -> int:
@@ -42,20 +43,25 @@ def run(settings: Settings) -> int:
     _silence(*_CHATTY_ON_IMPORT)
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _run_under_torchrun(settings)
-    gpus = torch.cuda.device_count()
+    gpus = _count_gpus()
     ranks = settings.nproc or gpus or 1
-    if 0 < gpus < ranks:
-        raise UserError(f"--nproc {ranks} needs a GPU for each rank, and this machine has {gpus}.")
+    require_a_gpu_each(ranks, gpus)
     job = prepare(settings, ranks)
     if ranks == 1:
         return _run_rank(settings, lambda: job, _print_error)
     return _start_ranks(job, ranks)
 
 
+def _count_gpus() -> int:
+    try:
+        require_usable_gpus()
+    except DeviceError as error:
+        raise UserError(str(error)) from None
+    return torch.cuda.device_count()
+
+
 def _run_under_torchrun(settings: Settings) -> int:
-    ranks = int(os.environ["WORLD_SIZE"])
-    if settings.nproc not in (None, ranks, int(os.environ.get("LOCAL_WORLD_SIZE", ranks))):
-        raise UserError(f"torchrun started {ranks} ranks, not --nproc {settings.nproc}. Leave --nproc out.")
+    ranks = torchrun_ranks(settings.nproc)
 
     def prepare_alike() -> Job:
         job = everyone(lambda: prepare(settings, ranks))
@@ -89,6 +95,9 @@ def _run_rank(settings: Settings, get_job: Callable[[], Job], report: Callable[[
         job = get_job()
         _announce(job)
         return train(job)
+    except DeviceError as error:
+        report(str(error), True)
+        return _BAD_INPUT
     except UserError as error:
         report(str(error), True)
         # torchrun ends the others as soon as one rank exits, and one of them has the message to print.
@@ -114,13 +123,9 @@ def _announce(job: Job) -> None:
 
 
 def _start_ranks(job: Job, ranks: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // ranks, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads_a_rank(ranks)))
     _silence("torch.distributed.elastic", "torch.distributed.launcher", "torch.multiprocessing")
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    # The launcher would listen on every interface, but it shares a server that is on its port already.
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    store = loopback_store()
     with tempfile.TemporaryDirectory(prefix="colossal-lite-") as folder, _passing_on_signals(ranks) as received:
         scratch = Path(folder)
         # As an argument it would fill the pipe, and each rank would start only after the last one's imports.

@@ -79,6 +79,7 @@ class Settings:
     keep_last: int = 2
     merge: bool = False
     report_to: str | None = None
+    deterministic: bool = False
 
     def completed(self) -> Self:
         plugin = self.plugin or ("fsdp" if self.full or self.bits == 16 else "fsdp-qlora")

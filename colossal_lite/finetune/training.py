@@ -1,6 +1,7 @@
 """The training loop of one rank."""
 
 import math
+import os
 import signal
 import time
 from collections.abc import Iterator
@@ -51,6 +52,10 @@ class Training:
         self.job, self.settings, self.output = job, job.settings, output
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.device = get_accelerator().get_current_device()
+        if self.settings.deterministic:
+            # cuBLAS reads this at its first product.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
         if self.device.type == "cpu":
             host_memory.bound_kernel_caches(job, self.ranks)
         model = everyone(lambda: assembly.load_model(self.settings))
@@ -97,7 +102,7 @@ class Training:
                 say(f"Stopped and saved at step {self.step}. Run the same command to resume.")
                 return 128 + stop
             export(self.job, self.output, self.booster, self.model)
-            summarize(self.job, self.output, asdict(self.totals), reporter.records)
+            summarize(self.job, self.output, asdict(self.totals), reporter.records, self.booster.precision)
         return 0
 
     def _resume(self) -> None:
@@ -134,9 +139,11 @@ class Training:
         sums[1 + self.rank] = self.stop_signal
         dist.all_reduce(sums)
         loss, *signals = sums.tolist()
+        is_fp16 = self.booster.precision == "fp16"
         # Under fp16 an overflow of the gradients is routine, and the step is skipped.
-        if not math.isfinite(loss) or not (self.settings.precision == "fp16" or norm.isfinite()):
-            raise UserError(f"Training diverged at step {self.step + 1}, with a loss of {loss}. Try a lower --lr.")
+        if not math.isfinite(loss) or not (is_fp16 or norm.isfinite()):
+            fix = "Try a lower --lr" + ", or --precision fp32 for a model that overflows in fp16" * is_fp16
+            raise UserError(f"Training diverged at step {self.step + 1}, with a loss of {loss}. {fix}.")
         rate = self.schedule.get_last_lr()[0]
         self.optimizer.step()
         self.schedule.step()

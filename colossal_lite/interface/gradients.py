@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import shards
+from .._compat import all_gather_single, foreach_mul_, foreach_norm, sparse_values
 from ..accelerator import get_accelerator
 
 
@@ -27,19 +27,19 @@ def global_norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
         if group is not None and group.size() > 1:
             # Gathered, because a MAX reduction can lose a NaN.
             own, norm = norm, norm.new_empty(group.size())
-            dist.all_gather_single(norm, own, group)
+            all_gather_single(norm, own, group)
         norms.append(norm)
     return torch.linalg.vector_norm(torch.cat(norms), norm_type)
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
     for device, gradients in _by_device(local_gradients(parameters)).items():
-        torch._foreach_mul_(gradients, factor.to(device))
+        foreach_mul_(gradients, factor.to(device))
 
 
 def _local_values(gradient: Tensor) -> Tensor:
     if gradient.is_sparse:
-        return gradient.copy_(gradient.coalesce())._values()
+        return sparse_values(gradient.copy_(gradient.coalesce()))
     return shards.local(gradient)
 
 
@@ -48,7 +48,7 @@ def _local_norm(gradients: list[Tensor], norm_type: float, device: torch.device)
     for members in _by_device(gradients).values():
         # In bf16 the rounding of each part's norm would depend on where the shards are cut.
         dtype = torch.float64 if any(member.dtype == torch.float64 for member in members) else torch.float32
-        norms.append(torch.stack(torch._foreach_norm(members, norm_type, dtype=dtype)).to(device, torch.float32))
+        norms.append(torch.stack(foreach_norm(members, norm_type, dtype=dtype)).to(device, torch.float32))
     return torch.linalg.vector_norm(torch.cat(norms), norm_type).reshape(1)
 
 

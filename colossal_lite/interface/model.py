@@ -5,12 +5,16 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._compat import NamedByType, inside_compiled, slots
+from .precision import Precision
 
-class ModelWrapper(nn.Module):
+
+class ModelWrapper(NamedByType):
     """Stands in for the model: the same attributes, parameter names and `isinstance` answers under every plugin."""
 
     module: nn.Module
     fp8_state: Any = None
+    _precision: Precision | None = None
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -56,10 +60,7 @@ class ModelWrapper(nn.Module):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.unwrap()) if "module" in self.__dict__.get("_modules", ()) else type(self)
-
-    def _get_name(self) -> str:
-        return type(self).__name__
+        return type(self.unwrap()) if "module" in slots(self).children else type(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -71,7 +72,7 @@ class ModelWrapper(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = name == "module" or name in self.__dict__ or hasattr(type(self), name)
-        if not is_ours and "module" in self._modules and hasattr(self.unwrap(), name):
+        if not is_ours and "module" in slots(self).children and hasattr(self.unwrap(), name):
             setattr(self.unwrap(), name, value)
         else:
             super().__setattr__(name, value)
@@ -80,8 +81,8 @@ class ModelWrapper(nn.Module):
 def unwrap_model(model: nn.Module) -> nn.Module:
     """The user's model inside ours, DDP's and torch.compile's wrappers."""
     while True:
-        if "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        if (compiled := inside_compiled(model)) is not None:
+            model = compiled
         elif isinstance(model, ModelWrapper):
             model = model.unwrap()
         elif isinstance(model, DistributedDataParallel):

@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._compat import mark_as_stepped
 from . import gradients
-from .loss_scale import LossScale
 from .model import ModelWrapper
+from .precision import LossScale, Precision
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -21,14 +22,17 @@ class OptimizerWrapper(Optimizer):
         # Optimizer.__init__ isn't called: groups, state and hooks all stay with `optim`.
         self.optim = optim
         self._model: ModelWrapper | None = None
-        self._loss_scale: LossScale | None = None
-        self._keeps_fp32_weights = False
+        self._precision: Precision | None = None
         self._unscaled = False
         self._overflowed = False
 
     @property
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optim)
+
+    @property
+    def _loss_scale(self) -> LossScale | None:
+        return None if self._precision is None else self._precision.loss_scale
 
     def unwrap(self) -> Optimizer:
         return self.optim
@@ -72,8 +76,7 @@ class OptimizerWrapper(Optimizer):
         result = None if skipped else self.optim.step(*args, **kwargs)
         factor = 1.0 if self._loss_scale is None else self._loss_scale.update(skipped)
         self._unscaled = self._overflowed = False
-        # Schedulers look for this on the optimizer that they were given, and warn without it.
-        self._opt_called = self.optim._opt_called = True  # type: ignore[attr-defined]
+        mark_as_stepped(self, self.optim)
         if self._model is not None and (fp8 := self._model.fp8_state) is not None:
             fp8.finish_step(skipped)
             if factor != 1.0:
@@ -98,7 +101,7 @@ class OptimizerWrapper(Optimizer):
     def _finish_gradients(self) -> None:
         if self._model is not None:
             self._model._require_synchronized_gradients()
-        if self._keeps_fp32_weights and any(p.element_size() == 2 and p.grad is not None for p in self.parameters):
+        if self._precision is not None and any(p.element_size() == 2 and p.grad is not None for p in self.parameters):
             raise RuntimeError(
                 "A 16-bit weight was unfrozen after boost(), and would lose small updates. Let it require gradients "
                 "at boost(), which keeps it in fp32, and freeze it afterwards until its turn."

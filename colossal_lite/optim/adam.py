@@ -71,18 +71,20 @@ class Adam(Optimizer):
             first["gradient_norms"] = record_norm(first.get("gradient_norms"), global_norm(parameters, 2.0))
 
         for group in self.param_groups:
-            scale = None
+            scales: dict[torch.device, Tensor] = {}
             if group["percentile_clipping"] < 100:
                 scale = scale_to_percentile(self.param_groups[0]["gradient_norms"], group["percentile_clipping"])
+                # Once for all offloaded shards, as each copy to the host waits for the device.
+                scales = {device: scale.to(device) for device in {local(p).device for p in group["params"]}}
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 if not self.state[parameter]:
                     self.state[parameter] = moments.new_state(parameter, group)
                 gradient = local(parameter.grad) if isinstance(parameter, DTensor) else parameter.grad
-                if scale is not None:
+                if scales:
                     # The kernels take a scale too, but as a Python number, for which the host would have to wait.
-                    gradient = gradient * scale.to(gradient.device)
+                    gradient = gradient * scales[gradient.device]
                 self._update(parameter, gradient, group)
         self._after_step()
         return loss

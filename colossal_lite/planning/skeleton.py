@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from .._compat import slots
 from ..booster import Booster
 from ..finetune import assembly
 from ..finetune.settings import Settings
@@ -66,6 +67,7 @@ def build_skeleton(config: Any, settings: Settings) -> Skeleton:
     skipped = _skip_repeated_blocks(model)
     # As in assembly.make_booster, whose plugins need a process group.
     booster = Booster(
+        device="cpu",
         mixed_precision="bf16" if settings.precision == "auto" else settings.precision,
         plugin=_NoPlacement(),
         activation_checkpointing=settings.memory == "lean",
@@ -83,7 +85,7 @@ def build_skeleton(config: Any, settings: Settings) -> Skeleton:
     }
     replacements |= {old: _hollow(old, old.dtype) for old in model.buffers() if old.is_meta}
     for module in model.modules():
-        for name, old in (*module._parameters.items(), *module._buffers.items()):
+        for name, old in (slots(module).parameters | slots(module).buffers).items():
             if old is not None and old in replacements:
                 setattr(module, name, replacements[old])
     units = Counter(choose_units(model, None, []))

@@ -7,14 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from .._compat import at_end_of_backward, tree_leaves
 from ..interface import ModelWrapper
 from ..peers import Peers
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 class BackwardWatcher:

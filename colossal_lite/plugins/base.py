@@ -147,7 +147,7 @@ class DPPluginBase(Plugin):
 
     def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
         # SyncBatchNorm has no CPU kernel.
-        if self._places_weights and self.world_size > 1 and get_accelerator().name == "cuda":
+        if self._places_weights and self.world_size > 1 and get_accelerator().name != "cpu":
             return synchronize_batch_norms(model, self._process_group)
         return model
 

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._compat import DDP_SYNCS_BUFFERS, inputs_on
 from ..accelerator import get_accelerator
 from ..interface import ModelWrapper, OptimizerWrapper
 from ..peers import Peers
@@ -38,7 +39,7 @@ class TorchDDPPlugin(DPPluginBase):
     ) -> None:
         super().__init__()
         self._options: dict[str, Any] = {
-            "forward_sync_buffers": broadcast_buffers,
+            DDP_SYNCS_BUFFERS: broadcast_buffers,
             "bucket_cap_mb": bucket_cap_mb,
             "find_unused_parameters": find_unused_parameters,
             "gradient_as_bucket_view": gradient_as_bucket_view,
@@ -56,12 +57,12 @@ class TorchDDPPlugin(DPPluginBase):
     ) -> Configured:
         peers = Peers(self._process_group)
         with optimizer_following(model, optimizer):
-            Placement(model, peers).place_whole(share_buffers=self._options["forward_sync_buffers"])
+            Placement(model, peers).place_whole(share_buffers=self._options[DDP_SYNCS_BUFFERS])
         # DDP refuses a model with nothing to train, such as a frozen reference.
         wrapped = ModelWrapper(model)
         if any(parameter.requires_grad for parameter in model.parameters()):
             device = get_accelerator().get_current_device()
-            device_ids = [device] if device.type == "cuda" else None
+            device_ids = None if device.type == "cpu" else [device]
             ddp = DistributedDataParallel(
                 model, device_ids, process_group=peers.group, init_sync=False, **self._options
             )
@@ -76,7 +77,7 @@ class DDPModel(DataParallelModel):
     module: DistributedDataParallel
 
     def __init__(self, ddp: DistributedDataParallel, peers: Peers) -> None:
-        super().__init__(ddp, peers, share_statistics=ddp.forward_sync_buffers)
+        super().__init__(ddp, peers, share_statistics=getattr(ddp, DDP_SYNCS_BUFFERS))
         self._named = dict(ddp.module.named_parameters())
         self._reduced_by_ddp = {name for name, parameter in self._named.items() if parameter.requires_grad}
         self._ddp_expects_backward = False
@@ -90,7 +91,7 @@ class DDPModel(DataParallelModel):
             return self.module(*args, **kwargs)
         # DDP's forward may broadcast buffers, which would hang ranks that evaluate different numbers of batches.
         if self.module.device_ids:
-            (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, self.module.device, False)
+            args, kwargs = inputs_on(self.module.device, args, kwargs)
         return self.module.module(*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:

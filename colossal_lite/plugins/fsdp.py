@@ -1,5 +1,6 @@
 """Parameters, gradients and optimizer state are split over the ranks, on torch's FSDP2."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from .._compat import BatchNorm, finish_sharding, is_policy_object
 from ..accelerator import get_accelerator
 from ..interface import OptimizerWrapper
 from ..peers import Peers
 from ..quantization import FP8Config
+from ..quantization.convert import quantized_layers
 from ..quantization.fp8.attach import attach_to_fsdp
 from ..transforms.precision import storage_dtype
 from ..transforms.structure import has_forward
@@ -61,11 +64,11 @@ class TorchFSDPPlugin(DPPluginBase):
             if shard.size() * replicate.size() != self.world_size or shard_size not in (None, shard.size()):
                 raise ValueError("process_group=(shard, replicate) must span all ranks, and agree with shard_size.")
             shard_size = shard.size()
-        is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or hasattr(auto_wrap_policy, "_run_policy")
+        is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or is_policy_object(auto_wrap_policy)
         if not is_policy or isinstance(auto_wrap_policy, type):
             raise TypeError("auto_wrap_policy takes a policy such as torch's ModuleWrapPolicy({YourBlock}).")
         self._mesh_groups = process_group
-        self._shard_size = fsdp_options.resolve_shard_size(sharding_strategy, shard_size, self.world_size)
+        self._shard_size = fsdp_options.resolve_shard_size(sharding_strategy, shard_size, self._process_group)
         self._reshard_after_forward = reshard_after_forward and not fsdp_options.keeps_gathered(sharding_strategy)
         self._offload = fsdp_options.offload_policy(cpu_offload)
         self._precision = fsdp_options.precision_policy(mixed_precision)
@@ -104,7 +107,7 @@ class TorchFSDPPlugin(DPPluginBase):
         casts = self._precision.param_dtype is not None
         exact = [module for module in model.modules() if casts and getattr(module, "travels_exactly", False)]
         # As in FSDP1, batch norms stay out of a cast: their statistics must have their weights' dtype.
-        norms = [module for module in model.modules() if casts and isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        norms = [module for module in model.modules() if casts and isinstance(module, BatchNorm)]
         units = choose_units(model, self._wrap_policy, exact)
         replicated = {parameter for module in (*self._ignored, *norms) for parameter in module.parameters()}
         # FSDP2 can't shard a scalar.
@@ -131,8 +134,7 @@ class TorchFSDPPlugin(DPPluginBase):
                     ignored_params=ignored,
                 )
                 use_rings_on_gloo(unit, mesh)
-        # Ranks that skip different parameters within a unit must still send the same amount.
-        model.set_reduce_scatter_unused_params(True)
+        finish_sharding(model)
 
     def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
         if compute_dtype is not None and self._precision.param_dtype not in (None, compute_dtype):
@@ -144,10 +146,21 @@ class TorchFSDPPlugin(DPPluginBase):
             raise TypeError(
                 f"{type(model).__name__} has no forward(), which is where FSDP gathers its weights. Add one."
             )
+        if self._shard_size > 1:
+            _warn_if_whole_on_device(model)
         return super()._before_transforms(model, compute_dtype)
 
     def _wait_for_longer_ranks(self) -> None:
         self._lockstep.finish_epoch()
+
+
+def _warn_if_whole_on_device(model: nn.Module) -> None:
+    if any(layer.stored.values.device.type not in ("cpu", "meta") for layer in quantized_layers(model).values()):
+        warnings.warn(
+            "This quantized model was loaded whole on the GPU, and is sharded only now. Pass device_map='cpu' to "
+            "from_pretrained(), and each GPU will never hold more than its shard.",
+            stacklevel=4,
+        )
 
 
 def _require_one_trainable_dtype(model: nn.Module, units: list[nn.Module], replicated: set[nn.Parameter]) -> None:

@@ -9,11 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
 
+from .._compat import (
+    ShardedParameter,
+    at_end_of_backward,
+    forget_pass,
+    is_view,
+    sharded_parameters,
+    tree_any,
+    tree_leaves,
+    tree_map_only,
+)
 from ..peers import Peers
 from ..transforms.structure import is_pretrained_model, wrap_method
-from .backward import BackwardWatcher, DataParallelModel, at_end_of_backward
+from .backward import BackwardWatcher, DataParallelModel
 from .lockstep import Lockstep, Unit
 
 
@@ -31,6 +40,7 @@ class FSDPModel(DataParallelModel):
         self._units: list[Any] = []
         self._entered_backward: set[object] = set()
         self._watch_units()
+        self._records = [record for unit in self._units for record in sharded_parameters(unit)]
         replicated = {name: p for name, p in self._named.items() if not isinstance(p, DTensor)}
         root.register_forward_pre_hook(functools.partial(self._watch_replicated, replicated))
         root.register_forward_hook(self._finish_forward)
@@ -66,13 +76,11 @@ class FSDPModel(DataParallelModel):
             for gathered in self._gathered.values():
                 gathered.grad = None
             for accumulator in self._accumulators():
-                accumulator.unsharded_accumulated_grad = None
+                accumulator.drop_sum()
         super()._drop_unsynchronized_gradients()
 
-    def _accumulators(self) -> list[Any]:
-        """With a reduce_dtype of its own, FSDP sums no_sync's gradients in these, which it offers no way to reach."""
-        groups = (group for unit in self._units for group in unit._get_fsdp_state()._fsdp_param_groups)
-        return [p for group in groups for p in group.fsdp_params if getattr(p, "reduce_dtype", None) is not None]
+    def _accumulators(self) -> list[ShardedParameter]:
+        return [record for record in self._records if record.sums_apart]
 
     def _watch_units(self) -> None:
         names = {parameter: name for name, parameter in self._named.items()}
@@ -130,7 +138,7 @@ class FSDPModel(DataParallelModel):
         try:
             yield
         except RuntimeError:
-            self.module.reset_iter_state()
+            forget_pass(self.module)
             raise
 
     def _watch_replicated(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
@@ -155,7 +163,7 @@ class FSDPModel(DataParallelModel):
         self._depth = max(self._depth - 1, 0)
         # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.
         if not self._depth and (outputs is None or not torch.is_grad_enabled()):
-            self.module.reset_iter_state()
+            forget_pass(self.module)
 
     @torch.no_grad()
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,9 +182,8 @@ class FSDPModel(DataParallelModel):
         self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
         # FSDP would give a parameter that this rank hasn't used zeros of another dtype than the sums beside them.
         for accumulator in self._accumulators() if self._syncing and self._unsynchronized else ():
-            if accumulator.unsharded_accumulated_grad is None and (like := accumulator.sharded_param).requires_grad:
-                zeros = torch.zeros(like.shape, dtype=accumulator.reduce_dtype, device=accumulator.device)
-                accumulator.unsharded_accumulated_grad = zeros
+            if accumulator.sharded.requires_grad:
+                accumulator.start_sum()
 
     def _after_backward(self, used: set[str]) -> None:
         self._has_gradient |= used
@@ -195,4 +202,4 @@ def _own_modules(unit: Any) -> Iterator[nn.Module]:
 
 
 def _is_tracked_view(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and value._base is not None
+    return isinstance(value, Tensor) and value.requires_grad and is_view(value)

@@ -1,6 +1,8 @@
 """Translates FSDP1's option objects, which ColossalAI scripts pass, to FSDP2's."""
 
-import os
+import math
+import warnings
+from collections import Counter
 from typing import Any, cast
 
 import torch
@@ -15,7 +17,9 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
+from .._compat import HYBRID_SHARD_ZERO2
 from ..accelerator import get_accelerator
+from ..cluster import host_identity
 from ..peers import Peers, timeout_of
 
 
@@ -26,7 +30,7 @@ def offload_policy(cpu_offload: Any) -> OffloadPolicy:
         cpu_offload = cpu_offload.offload_params
     if not isinstance(cpu_offload, bool | None):
         raise TypeError(f"cpu_offload takes a bool or a CPUOffload, got {cpu_offload!r}.")
-    return CPUOffloadPolicy(pin_memory=get_accelerator().name == "cuda") if cpu_offload else OffloadPolicy()
+    return CPUOffloadPolicy(pin_memory=get_accelerator().name != "cpu") if cpu_offload else OffloadPolicy()
 
 
 def precision_policy(mixed_precision: Any) -> MixedPrecisionPolicy:
@@ -44,15 +48,15 @@ def precision_policy(mixed_precision: Any) -> MixedPrecisionPolicy:
 
 
 def keeps_gathered(strategy: Any) -> bool:
-    return strategy in (ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy._HYBRID_SHARD_ZERO2)
+    return strategy in (ShardingStrategy.SHARD_GRAD_OP, HYBRID_SHARD_ZERO2)
 
 
-def resolve_shard_size(strategy: Any, shard_size: int | None, ranks: int) -> int:
+def resolve_shard_size(strategy: Any, shard_size: int | None, group: dist.ProcessGroup) -> int:
+    ranks = group.size()
     if not isinstance(strategy, ShardingStrategy | None):
         raise TypeError(f"sharding_strategy takes torch's ShardingStrategy, got {strategy!r}.")
-    if strategy in (ShardingStrategy.HYBRID_SHARD, ShardingStrategy._HYBRID_SHARD_ZERO2):
-        ranks_per_host = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or ranks
-        implied = min(ranks_per_host, ranks) if shard_size is None else shard_size
+    if strategy in (ShardingStrategy.HYBRID_SHARD, HYBRID_SHARD_ZERO2):
+        implied = _ranks_a_host(group) if shard_size is None else shard_size
     elif strategy is None:
         implied = ranks if shard_size is None else shard_size
     else:
@@ -62,6 +66,26 @@ def resolve_shard_size(strategy: Any, shard_size: int | None, ranks: int) -> int
     if not isinstance(implied, int) or implied < 1 or ranks % implied:
         raise ValueError(f"shard_size must divide the {ranks} ranks, got {implied!r}.")
     return implied
+
+
+def _ranks_a_host(group: dist.ProcessGroup) -> int:
+    """Asks the ranks, because a scheduler may show each one its own GPU alone."""
+    hosts = Peers(group).gather(host_identity())
+    counts = Counter(hosts).values()
+    size = math.gcd(*counts)
+    if size < max(counts):
+        warnings.warn(
+            f"The hosts have {sorted(set(counts))} ranks, so HYBRID_SHARD shards over only {size}. Start as many ranks "
+            "on each host, or pass shard_size.",
+            stacklevel=4,
+        )
+    if any(host != hosts[rank - rank % size] for rank, host in enumerate(hosts)):
+        warnings.warn(
+            "A host's ranks aren't consecutive, so HYBRID_SHARD sends weights between hosts. Start them with "
+            "srun --distribution=block or mpirun --map-by core.",
+            stacklevel=4,
+        )
+    return size
 
 
 def build_mesh(process_group: Any, shard_size: int) -> DeviceMesh:

@@ -12,14 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._compat import reduce_scatter_single
 from ..peers import timeout_of
 
 # Apart from the messages that a user's own code sends on the same group.
 _TAG = 0x5D9
 
 
+def suits(device_type: str, group: dist.ProcessGroup | None) -> bool:
+    return device_type == "cpu" and dist.get_backend(group) == "gloo"
+
+
 def use_rings_on_gloo(unit: Any, mesh: DeviceMesh) -> None:
-    if mesh.device_type == "cpu" and dist.get_backend(mesh.get_group(mesh.ndim - 1)) == "gloo":
+    if suits(mesh.device_type, mesh.get_group(mesh.ndim - 1)):
         unit.set_custom_all_gather(RingAllGather())
         unit.set_custom_reduce_scatter(RingReduceScatter())
 
@@ -58,7 +63,7 @@ class RingReduceScatter(_Ring):
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
         if op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            dist.reduce_scatter_single(output_tensor, input_tensor, op, group)
+            reduce_scatter_single(output_tensor, input_tensor, op, group)
             return
         rank, ranks = group.rank(), group.size()
         parts = input_tensor.view(ranks, len(output_tensor))

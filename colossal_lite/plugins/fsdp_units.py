@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat import is_policy_object, run_policy
 from ..transforms.structure import find_blocks, has_forward, is_indivisible
 
 
@@ -12,8 +13,8 @@ def choose_units(model: nn.Module, policy: Any, extra: list[nn.Module]) -> list[
     """Inner units come before those around them. The root, which takes what is left, isn't listed."""
     if policy is None:
         wanted = set(find_blocks(model))
-    elif hasattr(policy, "_run_policy"):
-        options = policy._run_policy(model, set(), {})
+    elif is_policy_object(policy):
+        options = run_policy(policy, model)
         if any(options.values()):
             raise ValueError("auto_wrap_policy may choose modules, but not give them options. Return True or False.")
         wanted = set(options)

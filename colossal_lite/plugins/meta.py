@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .. import shards
+from .._compat import unsaved_buffers, write_count
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_pretrained_model, outermost
 
@@ -22,7 +23,7 @@ class UnfilledGuard:
     @staticmethod
     def _current(model: nn.Module) -> dict[str, tuple[int, int]]:
         tensors = (*model.named_parameters(), *model.named_buffers())
-        return {name: (tensor._version, shards.local(tensor)._version) for name, tensor in tensors}
+        return {name: (write_count(tensor), write_count(shards.local(tensor))) for name, tensor in tensors}
 
     def _check(self, model: nn.Module, _: Any) -> None:
         if empty := [name for name, version in self._current(model).items() if self._versions.get(name) == version]:
@@ -54,13 +55,13 @@ def compute_buffers_left_on_meta(model: nn.Module) -> None:
     """No file holds a non-persistent buffer, such as the rotary frequencies, but a Hugging Face model can make them."""
     for pretrained in outermost(model, is_pretrained_model):
         for module in pretrained.modules():
-            unsaved = [n for n in module._non_persistent_buffers_set if getattr(getattr(module, n), "is_meta", False)]
+            unsaved = [n for n in unsaved_buffers(module) if getattr(getattr(module, n), "is_meta", False)]
             for name in unsaved:
                 setattr(module, name, torch.empty_like(getattr(module, name), device="cpu"))
             if unsaved:
                 pretrained._init_weights(module)  # type: ignore[operator]
             for name in unsaved:
-                if getattr(module, name)._version == 0:
+                if write_count(getattr(module, name)) == 0:
                     raise ValueError(
                         f"{type(module).__name__}.{name} is on the meta device and no checkpoint holds it. Build the "
                         "model under accelerate.init_empty_weights(), which keeps buffers real."

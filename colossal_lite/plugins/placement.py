@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import shards
+from .._compat import shardable_dtype
 from ..accelerator import get_accelerator
 from ..peers import Peers
 from ..quantization.convert import quantized_layers
@@ -47,7 +48,7 @@ class Placement:
             if parameter in kept_whole:
                 whole.add(_assign(parameter, owners, values))
             elif _is_plain(parameter):
-                stand_in = torch.empty(parameter.shape, dtype=values.dtype, device="meta")
+                stand_in = torch.empty(parameter.shape, dtype=shardable_dtype(values.dtype), device="meta")
                 _set(owners, nn.Parameter(stand_in, parameter.requires_grad))
                 parts.append((owners, values))
         yield whole
@@ -70,7 +71,8 @@ class Placement:
                 source, layer.source = self._from_rank_zero(f"{name}.weight", layer.source), None
                 codes, scales, _ = layer.stored
                 if not source.is_meta:
-                    parts = layer.format.encode(source, self._device, None if codes in kept_whole else group)
+                    split_over = None if codes in kept_whole else group
+                    *parts, layer.origin = layer.format.encode(source, self._device, split_over)
                     encoded[codes], encoded[scales] = (part.to(storage) for part in parts)
         for name, parameter in list(self._model.named_parameters()):
             device = self._device if parameter in kept_whole else storage

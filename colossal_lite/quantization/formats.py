@@ -5,12 +5,14 @@ Scales are fp32 values viewed as int32, so that neither mixed precision nor `mod
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..digest import partial_digest
 from ..shards import chunk_rows
 
 _NESTED_BLOCK = 256
@@ -34,6 +36,19 @@ def _dynamic_map(device: torch.device) -> Tensor:
 
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+class Origin(NamedTuple):
+    """What identifies a weight from before it was quantized."""
+
+    dtype: torch.dtype
+    digests: Tensor  # of the weight, and of the codes and the scales that it gave
+
+
+class Encoded(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -65,26 +80,33 @@ class WeightFormat:
         blocks = self.block_count
         return 1 + _ceil_div(blocks, _NESTED_BLOCK) + _ceil_div(blocks, 4) if self.nested else blocks
 
-    def encode(
-        self, weight: Tensor, device: torch.device, group: dist.ProcessGroup | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Codes and scales, computed on `device`. With a `group`, each rank reads and makes only its own shard."""
+    def encode(self, weight: Tensor, device: torch.device, group: dist.ProcessGroup | None = None) -> Encoded:
+        """Computed on `device`. With a `group`, each rank reads and makes only its own shard."""
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         own = chunk_rows(self.code_count, rank, ranks)
         codes_per_block = self.block // self.weights_per_code
         first, end = own.start // codes_per_block, _ceil_div(own.stop, codes_per_block)
         codes = torch.empty(own.stop - own.start, dtype=self.code_dtype, device=device)
         absmax = torch.zeros(self.block_count, dtype=torch.float32, device=device)
+        digest = torch.zeros((), dtype=torch.int64, device=device)
         blocks_per_piece = max(_PIECE[device.type] // self.block, 1)
         for block in range(first, end if len(codes) else first, blocks_per_piece):
             stop = min(block + blocks_per_piece, end)
-            piece, absmax[block:stop] = self._encode_blocks(self._read_blocks(weight, block, stop).to(device))
+            values = self._read_blocks(weight, block, stop).to(device)
+            piece, absmax[block:stop] = self._encode_blocks(values)
             offset = block * codes_per_block - own.start
-            kept = piece[max(-offset, 0) : len(codes) - offset]
-            codes[max(offset, 0) : max(offset, 0) + len(kept)] = kept
+            skipped, at = max(-offset, 0), max(offset, 0)
+            kept = piece[skipped : len(codes) - offset]
+            codes[at : at + len(kept)] = kept
+            kept_values = values[skipped * self.weights_per_code :][: len(kept) * self.weights_per_code]
+            digest += partial_digest(kept_values, (own.start + at) * self.weights_per_code)
+        digests = torch.stack([digest, partial_digest(codes, own.start)])
         if ranks > 1:
             dist.all_reduce(absmax, dist.ReduceOp.MAX, group)
-        return codes, self._encode_scales(absmax)[chunk_rows(self.scale_count, rank, ranks)].clone()
+            dist.all_reduce(digests, group=group)
+        scales = self._encode_scales(absmax)
+        origin = Origin(weight.dtype, torch.cat([digests, partial_digest(scales, 0)[None]]))
+        return Encoded(codes, scales[chunk_rows(self.scale_count, rank, ranks)].clone(), origin)
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         absmax = self._decode_scales(scales)

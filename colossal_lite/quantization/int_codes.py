@@ -1,15 +1,17 @@
 """Integer tensors inside float parameters, for wrappers that shard only floats."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._compat import Convertible
+
 _STORAGE_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-class IntCodes(nn.Module):
+class IntCodes(Convertible):
     """Holds the bytes of the integer tensor `codes` in a frozen float parameter. Calling it returns `codes`.
 
     The parameter's values mean nothing as floats, and may be NaN. `.to(dtype)`, `.half()` and the like leave it alone.
@@ -20,6 +22,7 @@ class IntCodes(nn.Module):
 
     def __init__(self, codes: Tensor, storage_dtype: torch.dtype = torch.float64) -> None:
         super().__init__()
+        self.register_load_state_dict_pre_hook(_refuse_cast_codes)
         if not isinstance(codes, Tensor) or codes.is_floating_point() or codes.is_complex():
             found = codes.dtype if isinstance(codes, Tensor) else type(codes).__name__
             raise TypeError(f"IntCodes holds an integer tensor, not {found}. Round it first: x.round().to(torch.int8).")
@@ -49,18 +52,18 @@ class IntCodes(nn.Module):
         size = self.codes_shape.numel() * self.codes_dtype.itemsize
         return packed.view(torch.uint8)[:size].view(self.codes_dtype).view(self.codes_shape)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def adjust_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         def without_casting(tensor: Tensor) -> Tensor:
-            probe = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+            probe = convert(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            return convert(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        return super()._apply(without_casting, recurse)
+        return without_casting
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        saved = state_dict.get(f"{prefix}packed")
-        if isinstance(saved, Tensor) and saved.dtype != self.storage_dtype:
-            raise RuntimeError(
-                f"{prefix}packed holds integer codes as {self.storage_dtype}, but the state dict has it as "
-                f"{saved.dtype}. Save it without casting, and load it with the storage_dtype that it was saved with."
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+def _refuse_cast_codes(module: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    saved = state_dict.get(f"{prefix}packed")
+    if isinstance(saved, Tensor) and saved.dtype != module.storage_dtype:
+        raise RuntimeError(
+            f"{prefix}packed holds integer codes as {module.storage_dtype}, but the state dict has it as "
+            f"{saved.dtype}. Save it without casting, and load it with the storage_dtype that it was saved with."
+        )

@@ -1,19 +1,19 @@
 """Linear layers whose weight is a pair of flat, frozen integer parameters, which any plugin can shard."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .. import shards
+from .._compat import Convertible, make_wrapper_subclass, no_torch_function, tree_map_only, writes_in_place
 from ..accelerator import get_accelerator
-from .formats import WeightFormat
+from .formats import Origin, WeightFormat
 from .matmul import StoredWeight, autocast_dtype, stored_linear
 
 
-class QuantizedLinear(nn.Linear):
+class QuantizedLinear(Convertible, nn.Linear):
     """Holds on to the dense `source` until its codes are needed, so that FSDP can have each rank make only its own."""
 
     def __init__(
@@ -23,6 +23,7 @@ class QuantizedLinear(nn.Linear):
         self.out_features, self.in_features = stored_as.rows, stored_as.columns
         self.format, self.compute_dtype, self.weight_dtype = stored_as, compute_dtype, source.dtype
         self.source: Tensor | None = source.detach()
+        self.origin: Origin | None = None
         # Whether the layer that this replaced kept its weight as (in, out), as GPT-2's does.
         self.replaces_transposed = False
         # The names carry the format, so that a file can't be read as another format of the same size.
@@ -33,6 +34,8 @@ class QuantizedLinear(nn.Linear):
             torch.empty(stored_as.scale_count, dtype=torch.int32, device="meta"),
         )
         self.register_parameter("bias", bias)
+        self.register_state_dict_pre_hook(_make_codes)
+        self.register_load_state_dict_pre_hook(_make_codes)
 
     @property
     def stored(self) -> StoredWeight:
@@ -66,6 +69,11 @@ class QuantizedLinear(nn.Linear):
         outputs = stored_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
         return outputs if autocast else outputs.to(input.dtype)
 
+    def adjust_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        self.quantize_now()
+        self.weight_dtype = convert(torch.empty(0, dtype=self.weight_dtype)).dtype
+        return convert
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.format.kind}"
 
@@ -74,21 +82,12 @@ class QuantizedLinear(nn.Linear):
         self.register_parameter(self.scales_name, nn.Parameter(scales, requires_grad=False))
 
     def _encode_source(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = self.format.encode(source, get_accelerator().get_current_device())
+        codes, scales, self.origin = self.format.encode(source, get_accelerator().get_current_device())
         return codes.to(source.device), scales.to(source.device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.quantize_now()
-        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype)).dtype
-        return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.quantize_now()
-        super()._save_to_state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.quantize_now()
-        super()._load_from_state_dict(*args, **kwargs)
+def _make_codes(layer: Any, *_: Any) -> None:
+    layer.quantize_now()
 
 
 class Linear4bit(QuantizedLinear):
@@ -104,13 +103,13 @@ _READ_ONLY = "A quantized weight is read-only. To fold an adapter into it, use b
 
 class _DequantizedOnUse(Tensor):
     layer: QuantizedLinear
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(cls: Any, layer: QuantizedLinear) -> "_DequantizedOnUse":
         device = (layer.stored.values if layer.source is None else layer.source).device
         shape = (layer.out_features, layer.in_features)
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=device)
+        weight = make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=device)
         weight.layer = layer
         return weight
 
@@ -127,7 +126,7 @@ class _DequantizedOnUse(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if writes_in_place(func) and isinstance(args[0], cls):
             raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda weight: weight.layer.dequantize(), (args, kwargs or {}))
         return func(*args, **kwargs)

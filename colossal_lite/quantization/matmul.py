@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._compat import may_write_to_outputs
 from .formats import WeightFormat
 
 
@@ -86,12 +87,14 @@ class _StoredLinear(torch.autograd.Function):
     ) -> Tensor:
         outputs = _multiply(rows, StoredWeight(values, scales, stored_as), transposed=True)
         adapter_input = narrow = None
+        in_place = may_write_to_outputs()
         if down is not None and up is not None:
             adapter_input = rows if dropped is None else dropped
             narrow = adapter_input @ down.to(rows.dtype).T
-            outputs.addmm_(narrow, up.to(rows.dtype).T, alpha=scaling)
+            addmm = Tensor.addmm_ if in_place else Tensor.addmm
+            outputs = addmm(outputs, narrow, up.to(rows.dtype).T, alpha=scaling)
         if bias is not None:
-            outputs += bias
+            outputs = outputs.add_(bias) if in_place else (outputs + bias).to(rows.dtype, copy=True)
         ctx.save_for_backward(values, scales, rows if values.requires_grad else None, adapter_input, narrow, down, up)
         ctx.stored_as, ctx.scaling, ctx.has_dropout = stored_as, scaling, dropped is not None
         return outputs

@@ -1,33 +1,21 @@
 """Gives torch's FullyShardedDataParallel a hook for its parameter all-gather, by patching its private handles."""
 
-import inspect
 from collections.abc import Callable
-from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from .._compat import FlatUnit, missing_handle_method
 from .fp8.selection import exact_modules, is_matrix
 
 __all__ = ["patch_fsdp_params_comm_hook"]
 
-_HANDLE_METHODS = {
-    "_all_gather_flat_param": ["self", "padded_unsharded_flat_param"],
-    "needs_unshard": ["self"],
-    "reshard": ["self", "free_unsharded_flat_param"],
-    "post_reshard": ["self"],
-}
-
 
 def patch_fsdp_params_comm_hook() -> None:
     """Adds `FullyShardedDataParallel.register_params_comm_hook`. Models that don't call it are unaffected."""
-    handle = getattr(getattr(torch.distributed.fsdp, "_flat_param", None), "FlatParamHandle", None)
-    for name, arguments in _HANDLE_METHODS.items():
-        method = getattr(handle, name, None)
-        if not callable(method) or list(inspect.signature(method).parameters) != arguments:
-            raise _unknown_torch(f"FlatParamHandle.{name}({', '.join(arguments)}) is missing")
+    if missing := missing_handle_method():
+        raise _unknown_torch(f"{missing} is missing")
     FullyShardedDataParallel.register_params_comm_hook = register_params_comm_hook  # type: ignore[attr-defined]
 
 
@@ -40,57 +28,42 @@ def register_params_comm_hook(self: FullyShardedDataParallel, state: object, hoo
         raise TypeError(f"The hook must be callable, got {hook!r}. The order is (state, hook).")
     exact = exact_modules(self)
     try:
-        units = FullyShardedDataParallel.fsdp_modules(self)
-        handles: list[Any] = [unit._handle for unit in units if unit._handle is not None]
-        gathers = [_HookedGather(handle, state, hook, exact) for handle in handles]
+        units = FlatUnit.all_in(self)
     except AttributeError as error:
         raise _unknown_torch(str(error)) from error
-    if any("_all_gather_flat_param" in vars(handle) for handle in handles):
+    if any(unit.is_hooked for unit in units):
         raise RuntimeError("This model already has a parameter hook. Register one, once, on the outermost unit.")
-    for handle, gather in zip(handles, gathers, strict=True):
-        handle._all_gather_flat_param, handle.needs_unshard = gather, gather.needs_unshard
+    for unit in units:
+        gather = _HookedGather(unit, state, hook, exact)
+        unit.hook(gather, gather.needs_unshard)
 
 
 class _HookedGather:
-    def __init__(self, handle: Any, state: object, hook: Callable[..., None], exact: set[nn.Module]) -> None:
-        self.handle, self.state, self.hook = handle, state, hook
-        self.stock_gather, self.stock_needs_unshard = handle._all_gather_flat_param, handle.needs_unshard
-        self.summoning = type(handle._training_state).SUMMON_FULL_PARAMS
-        self.offloaded = handle._offload_params
+    def __init__(self, unit: FlatUnit, state: object, hook: Callable[..., None], exact: set[nn.Module]) -> None:
+        self.unit, self.state, self.hook = unit, state, hook
         self.gathered_by_hook = False
-        flat = handle.flat_param
-        sizes = flat._numels_with_padding
-        places = [
-            range(stop - size, stop)
-            for stop, size, padding in zip(accumulate(sizes), sizes, flat._is_padding_mask, strict=True)
-            if not padding
-        ]
-        self.matrix_ranges = [
-            place
-            for place, shape, info in zip(places, flat._shapes, flat._param_infos, strict=True)
-            if is_matrix(shape) and info.module not in exact
-        ]
+        self.matrix_ranges = [place for place, shape, owner in unit.members if is_matrix(shape) and owner not in exact]
 
     def __call__(self, padded_unsharded_flat_param: Tensor) -> Tensor:
-        self.gathered_by_hook = self.handle._training_state != self.summoning
+        self.gathered_by_hook = not self.unit.is_summoning
         if not self.gathered_by_hook:
-            return self.stock_gather(padded_unsharded_flat_param)
+            return self.unit.gather(padded_unsharded_flat_param)
         # The hook's arguments are fixed, so what else the FP8 hook needs to know rides on this temporary alias.
-        shard = self.handle.flat_param.data
-        shard.matrix_ranges, shard.shard_group = self.matrix_ranges, self.handle.process_group
+        shard = self.unit.handle.flat_param.data
+        shard.matrix_ranges, shard.shard_group = self.matrix_ranges, self.unit.handle.process_group
         self.hook(self.state, padded_unsharded_flat_param, shard)
-        if self.offloaded and not shard.is_cpu:
+        if self.unit.is_offloaded and not shard.is_cpu:
             shard.record_stream(torch.accelerator.current_stream(shard.device))
         return padded_unsharded_flat_param
 
     def needs_unshard(self) -> bool:
         # The root stays gathered after a forward. Summoning would save those values, and write them to the shards.
-        if self.gathered_by_hook and self.handle._training_state == self.summoning:
+        if self.gathered_by_hook and self.unit.is_summoning:
             self.gathered_by_hook = False
-            if not self.stock_needs_unshard():
-                self.handle.reshard(True)
-                self.handle.post_reshard()
-        return self.stock_needs_unshard()
+            if not self.unit.needs_unshard():
+                self.unit.handle.reshard(True)
+                self.unit.handle.post_reshard()
+        return self.unit.needs_unshard()
 
 
 def _unknown_torch(difference: str) -> RuntimeError:

@@ -76,7 +76,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 rows = slice(start, start + chunk)
                 logits = F.linear(hidden[rows], weight, bias)
                 for part, labels in zip(logits.split(tile), targets[rows].split(tile), strict=True):
-                    loss += _loss_leaving_gradient(part, labels, transform, wide, gradient_scale)
+                    loss = loss + _loss_leaving_gradient(part, labels, transform, wide, gradient_scale)
                 if grad_hidden is not None:
                     torch.mm(logits, weight, out=grad_hidden[rows])
                 if grad_weight is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat import has_hooks
 from ..quantization.layers import QuantizedLinear
 from ..quantization.matmul import Adapter, StoredWeight, autocast_dtype, stored_linear
 from .structure import is_instance, wrap_method
@@ -14,10 +15,6 @@ def apply_fused_lora(model: nn.Module) -> None:
     for layer in model.modules():
         if is_instance(layer, "peft.tuners.lora", "LoraLayer") and type(layer).__name__ == "Linear":
             wrap_method(layer, "forward", _call_fused, layer)
-
-
-def _has_hooks(*modules: nn.Module) -> bool:
-    return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
 
 
 def _call_fused(layer: Any, peft_forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -35,7 +32,7 @@ def _call_fused(layer: Any, peft_forward: Callable[..., Tensor], x: Tensor, *arg
     else:
         return peft_forward(x)
     # Outside autocast peft computes the adapter in the adapter's own dtype, which may be wider than the base's.
-    if (autocast is None and down.weight.dtype != dtype) or up.bias is not None or _has_hooks(base, down, up):
+    if (autocast is None and down.weight.dtype != dtype) or up.bias is not None or has_hooks(base, down, up):
         return peft_forward(x)
     dropout = layer.lora_dropout[active[0]]
     dropped = dropout(x) if dropout.training and not isinstance(dropout, nn.Identity) else None

@@ -11,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
+from .._compat import load_whole_adapter
 from ..quantization import convert
 from ..quantization.config import BnbQuantizationConfig
 from ..quantization.layers import QuantizedLinear
@@ -73,14 +74,7 @@ def _load_adapter(adapted: Any, directory: str | os.PathLike[str]) -> None:
         # Trained copies of bf16 modules were saved in fp32, and would be rounded on the way in.
         if parameter.requires_grad and not parameter.is_meta and parameter.element_size() < 4:
             parameter.data = parameter.data.float()
-    adapted.load_adapter(
-        str(directory),
-        "default",
-        is_trainable=True,
-        torch_device="cpu",
-        low_cpu_mem_usage=on_meta,
-        strict_adapter_check="error",
-    )
+    load_whole_adapter(adapted, str(directory), is_trainable=True, torch_device="cpu", low_cpu_mem_usage=on_meta)
     # Loading a base checkpoint later must leave the trained copies in modules_to_save alone.
     adapted._adapter_is_pretrained = True
 

@@ -4,15 +4,14 @@ transformers still builds the mask. Where that turns out to be causal blocks on 
 so the cost grows with the square of each sample's length and not of the row's.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..quantization.matmul import autocast_dtype
 from . import tiled_attention
+from .fused_attention import fused_attention
 from .structure import is_pretrained_model
 
 # transformers looks for "sdpa" in the name to decide what the model must support.
@@ -46,26 +45,22 @@ def _make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
 
 
 def _block_lengths(allowed: Tensor) -> Tensor | None:
-    positions = torch.arange(len(allowed), device=allowed.device)
     starts_sample = torch.cat([allowed.new_ones(1), ~allowed.diagonal(-1)])
     sample = starts_sample.cumsum(0)
     if not torch.equal(allowed, (sample[:, None] == sample).tril_()):
         return None
-    bounds = [*positions[starts_sample].tolist(), len(allowed)]
-    return torch.tensor([end - start for start, end in pairwise(bounds)], device="cpu")
+    return sample.cpu().unique_consecutive(return_counts=True)[1]
 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
     lengths = getattr(attention_mask, "sample_lengths", None)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
     is_one_sample = attention_mask is None and is_causal and query.shape[2] == key.shape[2]
     is_plain = kwargs.get("position_bias") is None and kwargs.get("softcap") is None
     if not is_plain or (lengths is None and not is_one_sample):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        return fused_attention(module, query, key, value, attention_mask, **kwargs)
     dtype = autocast_dtype(query.device) or value.dtype
     if tiled_attention.suits(query.device, dtype) and not kwargs.get("dropout"):
         lengths = torch.full((1,), query.shape[2], device="cpu") if lengths is None else lengths
@@ -73,18 +68,12 @@ def _attend(
         output = tiled_attention.tiled_attention(query.to(dtype), key.to(dtype), value.to(dtype), lengths, scale)
         return output.transpose(1, 2), None
     if lengths is None:
-        return sdpa_attention_forward(module, query, key, value, None, **kwargs)
-    return _attend_to_each(
-        sdpa_attention_forward, module, (query, key, value), lengths, kwargs | {"is_causal": True}
-    ), None
+        return fused_attention(module, query, key, value, None, **kwargs)
+    return _attend_to_each(module, (query, key, value), lengths, kwargs | {"is_causal": True}), None
 
 
 # Compiled, each new set of lengths would need a new graph.
 @torch.compiler.disable
-def _attend_to_each(
-    attend: Any, module: nn.Module, inputs: tuple[Tensor, ...], lengths: Tensor, options: dict[str, Any]
-) -> Tensor:
+def _attend_to_each(module: nn.Module, inputs: tuple[Tensor, ...], lengths: Tensor, options: dict[str, Any]) -> Tensor:
     samples = zip(*(tensor.split(lengths.tolist(), dim=2) for tensor in inputs), strict=True)
-    # Not cuDNN's kernel, which builds and keeps a graph for each new length.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return torch.cat([attend(module, *sample, None, **options)[0] for sample in samples], dim=1)
+    return torch.cat([fused_attention(module, q, k, v, None, **options)[0] for q, k, v in samples], dim=1)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import softmax_backward
+
 _TILE = 64
 _IS_FASTER_HERE = bool(
     torch.cpu.get_capabilities().get("avx512_bf16") and not torch.cpu.get_capabilities().get("amx_bf16")
@@ -75,7 +77,7 @@ def _gradients(
             grad_tile = grads[:, rows].contiguous()
             grad_values[:, seen].add_(weights.mT.bmm(grad_tile))
             grad_weights = grad_tile.bmm(values[:, seen].mT)
-            grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_scores = softmax_backward(grad_weights, weights, -1, weights.dtype)
             grad_queries.append(grad_scores.bmm(keys[:, seen]))
             grad_keys[:, seen].add_(grad_scores.mT.bmm(queries[:, rows]))
     grad_query = _by_token(torch.cat(grad_queries, dim=1).mul_(scale), query, key_heads)

@@ -7,7 +7,7 @@ from colossal_lite.quantization.fp8 import cast_from_fp8, cast_to_fp8
 from colossal_lite.quantization.fp8 import codec as codec_module
 from colossal_lite.quantization.fp8.codec import Codec, Scratch, decode_blocks, encode_blocks
 from colossal_lite.quantization.fp8.config import FP8Config
-from tests.ranks import relative_error
+from tests.ranks import relative_error, run_ranks
 
 DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 # Half the gap between neighbours: as a share of a normal value, and for subnormals as a share of the block's largest.
@@ -96,9 +96,7 @@ def test_a_compiler_that_fails_is_reported_once(monkeypatch):
     assert len(caught) == 1
 
 
-@pytest.mark.gpu
-@each_format
-def test_the_fused_codec_matches_the_eager_one_without_host_syncs(fp8_format):
+def compare_fused_codec(fp8_format):
     codec, values = Codec(fp8_format), torch.randn(1 << 16, generator=torch.Generator().manual_seed(0))
     on_gpu = values.cuda()
     round_trip(codec, on_gpu)
@@ -109,6 +107,12 @@ def test_the_fused_codec_matches_the_eager_one_without_host_syncs(fp8_format):
         torch.cuda.set_sync_debug_mode("default")
     assert not codec_module._compiler_failed
     assert relative_error(decoded, round_trip(codec, values)) < 5e-3
+
+
+@pytest.mark.gpu
+@each_format
+def test_the_fused_codec_matches_the_eager_one_without_host_syncs(fp8_format):
+    run_ranks(1, compare_fused_codec, fp8_format, gpu="nccl")
 
 
 @pytest.mark.parametrize(("fp8_format", "error"), [("e4m3", 0.03), ("e5m2", 0.06)])

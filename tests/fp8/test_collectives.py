@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from colossal_lite.quantization.fp8 import all_gather_fp8, all_reduce_fp8, reduce_scatter_fp8
 from colossal_lite.quantization.fp8.lane import Lane
+from tests.models import device
 from tests.ranks import relative_error, run_ranks
 
 AVG = dist.ReduceOp.AVG
@@ -174,12 +175,11 @@ def test_a_collective_without_a_group_says_to_launch():
         all_reduce_fp8(torch.ones(2))
 
 
-def on_gpus():
+def all_three_on_a_gpu():
     members = list(range(dist.get_world_size()))
-    return torch.cat([check_all_three(70_001, members, None, mode, device="cuda") for mode in (False, True)])
+    return torch.cat([check_all_three(70_001, members, None, mode, device=device()) for mode in (False, True)])
 
 
-@pytest.mark.gpu
-def test_collectives_on_gpus():
-    results = run_ranks(min(torch.cuda.device_count(), 2), on_gpus, gpu=True)
+def test_collectives_on_gpus(on_gpus):
+    results = on_gpus(all_three_on_a_gpu)
     assert torch.equal(results[0], results[-1])

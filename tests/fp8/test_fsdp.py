@@ -4,6 +4,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from colossal_lite import Booster
+from colossal_lite._compat import finish_sharding
+from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.quantization.fp8.attach import attach_to_fsdp
 from colossal_lite.quantization.fp8.config import FP8Config
 from colossal_lite.shards import whole
@@ -78,7 +81,7 @@ def unusual_reductions():
     model(batch()).backward()
     assert relative_error(whole(model.head.weight.grad), reference_gradients()[-2]) < 1e-5
     model.zero_grad()
-    model.set_reduce_scatter_unused_params(True)
+    finish_sharding(model)
     model(batch()).backward()
     check_rounded_mean(gradients(model)[:-2], reference_gradients())
     assert not whole(model.unused.weight.grad).any()
@@ -113,7 +116,7 @@ def mixed_unit():
 
     def build():
         torch.manual_seed(0)
-        unit = nn.Module()
+        unit = nn.Identity()
         # Three bytes a rank come first, so that every float after them is misaligned.
         unit.codes = nn.Parameter(torch.full((2, 3), 255, dtype=torch.uint8), requires_grad=False)
         unit.trained = nn.Parameter(torch.randn(31, 33))
@@ -130,8 +133,8 @@ def mixed_unit():
         unit.hidden.nans = nn.Parameter(torch.randint(-999, 0, (40, 40), dtype=torch.int32).view(torch.float32))
         return unit
 
-    originals, unit = dict(build().named_parameters()), fully_shard(build(), mesh=make_mesh((2,)))
-    attach_to_fsdp(unit, FP8Config())
+    originals = dict(build().named_parameters())
+    unit = Booster(plugin=TorchFSDPPlugin(fp8_communication=True)).boost(build())[0].unwrap()
     for _ in range(2):
         unit.unshard()
         for name, value in unit.named_parameters():

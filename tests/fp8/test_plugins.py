@@ -20,12 +20,13 @@ from tests.fp8.models import (
     record_weights_in_forward,
     reference_gradients,
 )
+from tests.models import device
 from tests.ranks import run_ranks
 
 PLUGINS = {
     "ddp": lambda fp8: TorchDDPPlugin(bucket_cap_mb=0.05, fp8_communication=fp8),
     "fsdp": lambda fp8: TorchFSDPPlugin(fp8_communication=fp8),
-    "hybrid": lambda fp8: TorchFSDPPlugin(fp8_communication=fp8, shard_size=dist.get_world_size() // 2),
+    "hybrid": lambda fp8: TorchFSDPPlugin(fp8_communication=fp8, shard_size=max(dist.get_world_size() // 2, 1)),
     "qlora": lambda fp8: FSDPQLoRAPlugin(fp8_communication=fp8),
 }
 
@@ -158,18 +159,19 @@ def test_packed_bytes_that_spell_nan_are_gathered_exactly():
     run_ranks(2, packed_nans)
 
 
-def on_gpus(plugin):
+def gradients_on_a_gpu(plugin):
     results = []
     for fp8 in (False, FP8Config(parameters=False, error_feedback=True)):
         booster, model, optimizer = boost(plugin, fp8)
-        booster.backward(model(batch().cuda()), optimizer)
+        booster.backward(model(batch().to(device())), optimizer)
         results.append(gradients(model))
-    check_rounded_mean(results[1], results[0])
+    if dist.get_world_size() == 1:
+        # One rank sends nothing, so it rounds nothing.
+        torch.testing.assert_close(results[1], results[0])
+    else:
+        check_rounded_mean(results[1], results[0])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("plugin", PLUGINS)
-def test_gradients_on_two_gpus(plugin):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("one rank sends nothing")
-    run_ranks(2, on_gpus, plugin, gpu=True)
+def test_gradients_on_gpus(plugin, on_gpus):
+    on_gpus(gradients_on_a_gpu, plugin)

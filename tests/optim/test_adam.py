@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 
 import bitsandbytes as bnb
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed.tensor import Shard
 
 from colossal_lite.optim import Adam, Adam8bit, Adam32bit, AdamW8bit
 from colossal_lite.shards import local
+from tests.models import device
 from tests.optim.common import (
     SHAPES,
     assert_identical,
@@ -29,18 +31,30 @@ def movement_error(actual, expected, name):
     return relative_error(actual[name] - start, expected[name] - start)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("ours", [Adam8bit, AdamW8bit, Adam32bit])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_equals_bitsandbytes_step_for_step(device, ours, dtype):
+DTYPES, OPTIMIZERS = [torch.float32, torch.bfloat16, torch.float16], [Adam8bit, AdamW8bit, Adam32bit]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ours", OPTIMIZERS)
+def test_equals_bitsandbytes_step_for_step(ours, dtype):
     shapes = SHAPES | {"several_pieces": (531, 1001), "scalar": ()}
     runs = []
     for optimizer_class in (ours, getattr(bnb.optim, ours.__name__)):
-        weights = make_weights(shapes, dtype, device)
+        weights = make_weights(shapes, dtype, device())
         optimizer = optimizer_class(weights.parameters(), lr=0.01, betas=(0.8, 0.95), eps=1e-3)
         runs.append([train(weights, optimizer, [step]) for step in range(3)])
         runs[-1].append([optimizer.state[parameter] for parameter in weights.parameters()])
     assert_identical(*runs)
+
+
+def _each_equals_bitsandbytes():
+    for ours, dtype in itertools.product(OPTIMIZERS, DTYPES):
+        test_equals_bitsandbytes_step_for_step(ours, dtype)
+
+
+@pytest.mark.gpu
+def test_equals_bitsandbytes_on_a_gpu():
+    run_ranks(1, _each_equals_bitsandbytes, gpu="nccl")
 
 
 def test_groups_choose_their_own_bits_and_unused_parameters_stay_put():
@@ -118,13 +132,14 @@ def test_shards_track_bitsandbytes(mesh_shape):
 def _train_on_gpu(offload):
     clipped = functools.partial(AdamW8bit, percentile_clipping=50)
     options = {"offload_policy": CPUOffloadPolicy()} if offload else {}
-    return _train(clipped, device="cuda", **options)[0], _reference(clipped, device="cpu" if offload else "cuda")
+    return _train(clipped, device=device().type, **options)[0], _reference(
+        clipped, device="cpu" if offload else device()
+    )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("offload", [False, True])
-def test_shards_on_a_gpu(offload):
-    for actual, expected in run_ranks(min(torch.cuda.device_count(), 2), _train_on_gpu, offload, gpu=True):
+def test_shards_on_a_gpu(offload, on_gpus):
+    for actual, expected in on_gpus(_train_on_gpu, offload):
         assert max(movement_error(actual, expected, name) for name in SHAPES) < 0.02
 
 

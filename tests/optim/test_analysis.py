@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from matplotlib.image import imread
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 from colossal_lite.optim import AnalysisAdam
+from tests.models import device
 from tests.optim.common import SHAPES, assert_identical, load_state, make_weights, saved_state, shard, train
 from tests.ranks import relative_error, run_ranks
 
@@ -110,11 +112,13 @@ def test_tables_depend_neither_on_the_ranks_nor_on_a_resume(mesh_shape):
     torch.testing.assert_close(actual, _tables(None), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.gpu
-def test_tables_on_a_gpu():
-    ranks = min(torch.cuda.device_count(), 2)
-    actual = run_ranks(ranks, _tables, (ranks,), "cuda", gpu=True)[-1]
-    torch.testing.assert_close(actual, _tables(None, "cuda"), rtol=1e-5, atol=1e-6)
+def _tables_on_a_gpu():
+    actual = _tables((dist.get_world_size(),), device().type)
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, (actual, _tables(None, device().type)))
+
+
+def test_tables_on_a_gpu(on_gpus):
+    torch.testing.assert_close(*on_gpus(_tables_on_a_gpu)[-1], rtol=1e-5, atol=1e-6)
 
 
 def test_another_schemes_tables_are_not_continued():

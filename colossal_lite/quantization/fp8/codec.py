@@ -122,6 +122,10 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)
 
 
+def can_fuse(device: torch.device) -> bool:
+    return _run_fused(encode_blocks, torch.ones(2, DEFAULT_BLOCK_SIZE, device=device), "e4m3") is not None
+
+
 def _run_fused(function: Callable[..., Any], *args: Any) -> Any:
     """The result of the compiled `function`, or None where it cannot be compiled."""
     global _compiler_failed

@@ -1,4 +1,4 @@
-"""FP8 collectives for one unit of `fully_shard`. All that reads FSDP2's private state is here."""
+"""FP8 collectives for one unit of `fully_shard`."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._compat import ShardedParameter, all_gather_single, mesh_info, reduce_scatter_single, sharded_parameters
 from . import exchange
 from .codec import Codec
 from .collectives import FLOAT_DTYPES, weight_of
 from .config import FP8Config
 from .exchange import Span
-from .lane import all_gather_exactly, reduce_scatter_exactly
 from .selection import is_matrix
 from .state import FP8State, all_reduce_bytes
 
@@ -22,13 +22,12 @@ _BETWEEN_REPLICAS = ":replicas"
 def attach_to_unit(
     module: Any, config: FP8Config, state: FP8State, prefixes: dict[nn.Module, str], exact: set[nn.Module]
 ) -> None:
-    parameter_group = module._get_fsdp_state()._fsdp_param_group
-    if parameter_group is None:
+    if not (parameters := sharded_parameters(module)):
         return
-    unit = _Unit(parameter_group.fsdp_params, config, state, prefixes, exact)
+    unit = _Unit(parameters, config, state, prefixes, exact)
     module.set_custom_all_gather(_AllGather(unit))
     module.set_custom_reduce_scatter(_ReduceScatter(unit))
-    mesh = parameter_group.mesh_info
+    mesh = mesh_info(module)
     replicas = getattr(mesh, "replicate_process_group", None)
     if isinstance(replicas, _Replicas):  # Modules that were sharded as a list share one unit.
         replicas = replicas.group
@@ -47,7 +46,7 @@ def attach_to_unit(
 class _Unit:
     def __init__(
         self,
-        parameters: list[Any],
+        parameters: list[ShardedParameter],
         config: FP8Config,
         state: FP8State,
         prefixes: dict[nn.Module, str],
@@ -56,15 +55,14 @@ class _Unit:
         self.parameters, self.config, self.state = parameters, config, state
         self.codec = Codec(config.format, config.block_size)
         self.shards = 1
-        places = [parameter._module_info for parameter in parameters]
-        self.names = [f"{prefixes[place.module]}.{place.param_name}".lstrip(".") for place in places]
-        self.sizes = [parameter.padded_sharded_param_size.numel() for parameter in parameters]
-        self._exact = [not exact.isdisjoint((place.module, *place.shared_modules)) for place in places]
+        self.names = [f"{prefixes[p.owners[0]]}.{p.attribute}".lstrip(".") for p in parameters]
+        self.sizes = [parameter.padded_shard_size for parameter in parameters]
+        self._exact = [not exact.isdisjoint(parameter.owners) for parameter in parameters]
         self._spans: dict[tuple[torch.dtype, int], list[Span]] = {}
 
     def gradients_in(self, shard: Tensor) -> tuple[list[str], list[int]] | None:
         """The names and sizes of the gradients in `shard`, or None if it has to travel exactly."""
-        trained = [index for index, parameter in enumerate(self.parameters) if parameter.sharded_param.requires_grad]
+        trained = [index for index, parameter in enumerate(self.parameters) if parameter.sharded.requires_grad]
         sizes = [self.sizes[index] for index in trained]
         # Unless told to send zeros, FSDP2 leaves out unused parameters, and doesn't say which.
         if not self.config.gradients or sum(sizes) != shard.numel() or shard.dtype not in FLOAT_DTYPES:
@@ -78,10 +76,10 @@ class _Unit:
             spans: list[Span] = []
             start = 0
             for parameter, exact in zip(self.parameters, self._exact, strict=True):
-                local = parameter._sharded_local_tensor
+                local = parameter.local
                 plain = type(local) in (Tensor, nn.Parameter) and not hasattr(local, "fsdp_pre_all_gather")
-                eligible = plain and not exact and is_matrix(parameter.sharded_param.shape)
-                for part in parameter.all_gather_inputs:
+                eligible = plain and not exact and is_matrix(parameter.sharded.shape)
+                for part in parameter.gather_inputs:
                     shrinks = self.codec.message_size(part.numel()) < part.nbytes
                     dtype = part.dtype if eligible and shrinks and part.dtype in FLOAT_DTYPES else None
                     if dtype is None and spans and spans[-1].dtype is None:
@@ -116,7 +114,7 @@ class _AllGather(_Collective):
         spans = unit.spans_in(input_tensor) if unit.config.parameters and ranks == unit.shards else []
         if not any(span.dtype for span in spans):
             unit.state.count(uncompressed, uncompressed)
-            return all_gather_exactly(output_tensor, input_tensor, group=group, async_op=async_op)
+            return all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
         outputs = output_tensor.view(ranks, -1).unbind()
         handle = exchange.all_gather(outputs, input_tensor, group, unit.codec, spans=[spans] * ranks, async_op=async_op)
         unit.state.count(handle.bytes_sent, uncompressed)
@@ -131,7 +129,7 @@ class _ReduceScatter(_Collective):
         uncompressed = (ranks - 1) * output_tensor.nbytes
         if (gradients := unit.gradients_in(output_tensor)) is None:
             unit.state.count(uncompressed, uncompressed)
-            return reduce_scatter_exactly(output_tensor, input_tensor, op=op, group=group, async_op=async_op)
+            return reduce_scatter_single(output_tensor, input_tensor, op=op, group=group, async_op=async_op)
         names, sizes = gradients
         handle = exchange.reduce_scatter(
             output_tensor,

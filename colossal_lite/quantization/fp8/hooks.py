@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._compat import all_gather_single
 from . import exchange
 from .codec import Codec
 from .collectives import FLOAT_DTYPES, member_group
 from .exchange import Span
-from .lane import all_gather_exactly
 
 
 def fp8_compress_ddp_grad_comm_hook_async(
@@ -54,7 +54,7 @@ def fp8_compress_fsdp_params_comm_hook(
     group, codec = _group_of(state, group or getattr(sharded_flat_param, "shard_group", None)), Codec(fp8_format)
     shards = _shards(padded_unsharded_flat_param.detach(), sharded_flat_param, group)
     if sharded_flat_param.dtype not in FLOAT_DTYPES:
-        all_gather_exactly(padded_unsharded_flat_param, sharded_flat_param, group=group)
+        all_gather_single(padded_unsharded_flat_param, sharded_flat_param, group=group)
         return
     spans = None
     if (matrices := getattr(sharded_flat_param, "matrix_ranges", None)) is not None:

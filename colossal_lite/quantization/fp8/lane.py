@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._compat import all_gather_single
 from .codec import Scratch
 
 _TAG = 0xF8F8F8
@@ -145,7 +146,7 @@ class Lane:
         """Sends this rank's row of `messages` to every peer, and fills the other rows."""
         if self.point_to_point:
             return self._swap(messages, messages[self.rank].expand_as(messages))
-        return [all_gather_exactly(messages.view(-1), messages[self.rank], group=self._group(), async_op=True)]
+        return [all_gather_single(messages.view(-1), messages[self.rank], group=self._group(), async_op=True)]
 
     def _swap(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
         group = self._group()
@@ -163,11 +164,6 @@ def _let_threads_end() -> None:
     for thread in threading.enumerate():
         if thread.name == _THREAD_NAME:
             thread.join(max(deadline - time.monotonic(), 0))
-
-
-# Recent versions of torch deprecate the older names.
-all_gather_exactly = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_exactly = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @torch.inference_mode()

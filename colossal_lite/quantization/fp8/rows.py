@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..._compat import foreach_copy_
 from .codec import Codec, Scratch
 
 
@@ -62,7 +63,7 @@ def _is_whole(parts: list[tuple[Tensor, slice]], piece: range) -> bool:
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        foreach_copy_(list(targets), list(sources))
 
 
 def deal(tensors: Sequence[Tensor], ranks: int, codec: Codec, turns: Sequence[int] | None = None) -> list[Row]:

@@ -1,0 +1,337 @@
+"""Every difference between the supported versions of torch and peft, and every private name of torch that we use.
+
+A difference is told by what is there, not by a version number: vendors' builds carry parts of later releases.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_any", "tree_leaves", "tree_map_only"]
+
+# Tensors and autograd
+
+foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+softmax_backward = torch.ops.aten._softmax_backward_data
+grouped_mm = torch.ops.aten._grouped_mm.default
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def may_write_to_outputs() -> bool:
+    """In an autograd function's forward. Compiled by torch 2.11, an output that was written to gets zero gradients."""
+    return not torch.compiler.is_compiling()
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Unlike `values()`, these can be written to."""
+    return tensor._values()
+
+
+def writes_in_place(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def with_local_part(like: DTensor, part: Tensor) -> DTensor:
+    """Unlike `from_local()`, this leaves `part` on its device."""
+    return DTensor(part, like._spec, requires_grad=False)
+
+
+# Modules and optimizers
+
+BatchNorm, NormWithStatistics = nn.modules.batchnorm._BatchNorm, nn.modules.batchnorm._NormBase
+
+
+class Slots(NamedTuple):
+    """A module's own tables, with their None entries. Writing to them passes by the checks of `setattr`."""
+
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+
+
+def slots(module: nn.Module) -> Slots:
+    # A module that is being copied or unpickled has none yet.
+    return Slots(*(vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules")))
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
+
+
+def inside_compiled(module: nn.Module) -> nn.Module | None:
+    """What `module` wraps, if torch.compile made it."""
+    return slots(module).children.get("_orig_mod")
+
+
+class Convertible(nn.Module):
+    """Has a say in `to()`, `half()` and their like, for which torch has no hook."""
+
+    def adjust_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(self.adjust_conversion(fn), recurse)
+
+
+class NamedByType(nn.Module):
+    """Prints under its true class's name, whatever `__class__` says."""
+
+    def _get_name(self) -> str:
+        return type(self).__name__
+
+
+def mark_as_stepped(*optimizers: Any) -> None:
+    """Schedulers look for this on the optimizer that they were given, and warn without it."""
+    for optimizer in optimizers:
+        optimizer._opt_called = True
+
+
+def last_rates(scheduler_state: dict[str, Any]) -> list[Any] | None:
+    return scheduler_state.get("_last_lr")
+
+
+# Collectives and DDP
+
+# torch 2.13 renamed these, and warns of the old names.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+DDP_SYNCS_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+
+
+def inputs_on(device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Moves a forward's inputs as DDP does."""
+    (args,), (kwargs,) = _to_kwargs(args, kwargs, device, False)
+    return args, kwargs
+
+
+# FSDP2
+
+# It came with torch 2.13, as did frozen integer parameters.
+_FSDP_IS_RECENT = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+
+
+class ShardedParameter:
+    """FSDP2's record of one parameter."""
+
+    def __init__(self, record: Any) -> None:
+        self._record = record
+        place = record._module_info
+        self.owners: list[nn.Module] = [place.module, *place.shared_modules]
+        self.attribute: str = place.param_name
+        self.padded_shard_size: int = record.padded_sharded_param_size.numel()
+
+    @property
+    def sharded(self) -> DTensor:
+        return self._record.sharded_param
+
+    @property
+    def local(self) -> Tensor:
+        return self._record._sharded_local_tensor
+
+    @property
+    def gather_inputs(self) -> list[Tensor]:
+        return self._record.all_gather_inputs
+
+    @property
+    def sums_apart(self) -> bool:
+        """With a reduce_dtype of its own, FSDP sums no_sync's gradients outside `.grad`."""
+        return getattr(self._record, "reduce_dtype", None) is not None
+
+    def drop_sum(self) -> None:
+        self._record.unsharded_accumulated_grad = None
+
+    def start_sum(self) -> None:
+        record = self._record
+        if record.unsharded_accumulated_grad is None:
+            zeros = torch.zeros(self.sharded.shape, dtype=record.reduce_dtype, device=record.device)
+            record.unsharded_accumulated_grad = zeros
+
+
+def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:
+    """The unit's own, in the order in which they travel."""
+    return [ShardedParameter(record) for group in _parameter_groups(unit) for record in group.fsdp_params]
+
+
+def mesh_info(unit: nn.Module) -> Any:
+    """Has the unit's `shard_mesh_size` and, under hybrid sharding, the `replicate_process_group` that it calls."""
+    return _parameter_groups(unit)[0].mesh_info
+
+
+def _parameter_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _units(root: nn.Module) -> Iterator[Any]:
+    return (module for module in root.modules() if isinstance(module, FSDPModule))
+
+
+def shardable_dtype(dtype: torch.dtype) -> torch.dtype:
+    """For a stand-in that gets its real shard later. Before 2.13, `fully_shard` asks integers for gradients."""
+    return dtype if _FSDP_IS_RECENT or dtype.is_floating_point or dtype.is_complex else torch.float32
+
+
+def finish_sharding(root: Any) -> None:
+    """From now on integers are never cast, and a rank sends zeros for the parameters that it didn't use."""
+    if _FSDP_IS_RECENT:
+        root.set_reduce_scatter_unused_params(True)
+        return
+    for group in (group for unit in _units(root) for group in _parameter_groups(unit)):
+        group.post_backward = functools.partial(_reduce_with_zeros, group, group.post_backward)
+        for record in group.fsdp_params:
+            record.init_dtype_attrs = functools.partial(_cast_floats_alone, record, record.init_dtype_attrs)
+
+
+def _reduce_with_zeros(group: Any, post_backward: Callable[..., None], *args: Any) -> None:
+    for record in group.fsdp_params if group.reduce_grads else ():
+        gathered = getattr(record, "_unsharded_param", None)
+        is_trained = gathered is not None and gathered.requires_grad
+        if is_trained and record.unsharded_param.grad is None and record.unsharded_accumulated_grad is None:
+            record.unsharded_param.grad = torch.zeros_like(record.unsharded_param)
+    post_backward(*args)
+
+
+def _cast_floats_alone(record: Any, init_dtype_attrs: Callable[[Any], None], policy: Any) -> None:
+    init_dtype_attrs(policy)
+    if not record.orig_dtype.is_floating_point:
+        record.param_dtype = None
+
+
+def forget_pass(root: Any) -> None:
+    """Reshards every unit, and drops what FSDP has noted for a backward that won't come."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    state = root._get_fsdp_state()
+    shared, comm, idle = state._state_ctx, state._comm_ctx, type(state._training_state).IDLE
+    if not shared.all_states:
+        return
+    stream = state._device_handle.current_stream()
+    # Buffers that another stream still works on may be freed only once this one has waited for it.
+    for other in (comm.all_gather_stream, comm.reduce_scatter_stream, comm.all_reduce_stream):
+        stream.wait_stream(other)
+    for other in (comm.all_gather_copy_in_stream, comm.all_gather_stream):
+        other.wait_stream(stream)
+    for unit in _units(root):
+        unit._get_fsdp_state()._training_state = idle
+        for group in _parameter_groups(unit):
+            group._training_state = idle
+            # Ends a prefetch, which would else hand the next pass weights from before the optimizer's step.
+            group.wait_for_unshard()
+            group.finalize_backward()
+            group.reshard()
+    comm.all_gather_state = shared.iter_forward_root = None
+    comm.post_forward_order.clear()
+    shared.post_backward_final_callback_queued = False
+
+
+# FSDP1
+
+HYBRID_SHARD_ZERO2 = ShardingStrategy._HYBRID_SHARD_ZERO2
+_HANDLE_METHODS = {
+    "_all_gather_flat_param": ["self", "padded_unsharded_flat_param"],
+    "needs_unshard": ["self"],
+    "reshard": ["self", "free_unsharded_flat_param"],
+    "post_reshard": ["self"],
+}
+
+
+def is_policy_object(policy: Any) -> bool:
+    return hasattr(policy, "_run_policy")
+
+
+def run_policy(policy: Any, model: nn.Module) -> dict[nn.Module, dict[str, Any]]:
+    """The modules that the policy chooses, with their options."""
+    return policy._run_policy(model, set(), {})
+
+
+def missing_handle_method() -> str | None:
+    handle = getattr(getattr(torch.distributed.fsdp, "_flat_param", None), "FlatParamHandle", None)
+    for name, arguments in _HANDLE_METHODS.items():
+        method = getattr(handle, name, None)
+        if not callable(method) or list(inspect.signature(method).parameters) != arguments:
+            return f"FlatParamHandle.{name}({', '.join(arguments)})"
+    return None
+
+
+class FlatUnit:
+    """The flat parameter of one unit of FullyShardedDataParallel."""
+
+    @classmethod
+    def all_in(cls, model: nn.Module) -> list[Self]:
+        return [cls(unit._handle) for unit in FullyShardedDataParallel.fsdp_modules(model) if unit._handle is not None]
+
+    def __init__(self, handle: Any) -> None:
+        self.handle, flat = handle, handle.flat_param
+        self.is_offloaded: bool = handle._offload_params
+        self.is_hooked = "_all_gather_flat_param" in vars(handle)
+        self.gather, self.needs_unshard = handle._all_gather_flat_param, handle.needs_unshard
+        self._summoning = type(handle._training_state).SUMMON_FULL_PARAMS
+        sizes = flat._numels_with_padding
+        places = [
+            range(stop - size, stop)
+            for stop, size, padding in zip(accumulate(sizes), sizes, flat._is_padding_mask, strict=True)
+            if not padding
+        ]
+        #: Each parameter's place in the flat one, its shape and its module.
+        self.members = list(zip(places, flat._shapes, (info.module for info in flat._param_infos), strict=True))
+
+    @property
+    def is_summoning(self) -> bool:
+        return self.handle._training_state == self._summoning
+
+    def hook(self, gather: Callable[[Tensor], Tensor], needs_unshard: Callable[[], bool]) -> None:
+        self.handle._all_gather_flat_param, self.handle.needs_unshard = gather, needs_unshard
+
+
+# peft
+
+
+def load_whole_adapter(model: Any, directory: str, **options: Any) -> None:
+    """Raises if the files and the model's adapter have different keys. Before 0.22, peft only lists those."""
+    if "strict_adapter_check" in inspect.signature(model.load_adapter).parameters:
+        model.load_adapter(directory, "default", strict_adapter_check="error", **options)
+        return
+    result = model.load_adapter(directory, "default", **options)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    absent = set(result.missing_keys)
+    # A tied tensor is stored under one of its names.
+    loaded = {parameter for name, parameter in parameters.items() if name not in absent}
+    missing = [name for name in result.missing_keys if parameters.get(name) not in loaded]
+    if missing or result.unexpected_keys:
+        raise RuntimeError(
+            f"{directory} doesn't fit the model: missing adapter keys: {missing}; unexpected adapter keys: "
+            f"{result.unexpected_keys}. Use the base model and the config that it was trained with."
+        )
