@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 
 from .. import __version__
 from ..finetune.errors import UserError, printable
+from .doctor import doctor
 from .finetune import finetune
 from .inspect import inspect
 from .plan import plan
@@ -37,6 +38,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command(cls=_RankCommand)(finetune)
 app.command()(inspect)
 app.command()(plan)
+app.command(cls=_RankCommand)(doctor)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""`colossal-lite doctor`: whether this machine trains correctly."""

@@ -1,0 +1,77 @@
+"""Which fast paths are on. Most are read from the autograd graph of a real step, as `finetune` would build it."""
+
+import functools
+
+import torch
+
+from .. import Booster
+from ..accelerator import get_accelerator, native_dtypes
+from ..plugins import TorchDDPPlugin, fsdp_ring
+from ..quantization.fp8 import codec
+from .outcomes import Skipped
+from .tiny import llama, own_batch, with_lora
+
+_UNRECOGNIZED = "It doesn't recognize this version of {}. Install the one in constraints.txt"
+
+
+@functools.cache
+def _backward_functions() -> str:
+    booster = Booster(mixed_precision="auto", plugin=TorchDDPPlugin(), fused_loss=True)
+    model = booster.boost(with_lora(llama().to(native_dtypes()[0]), booster))[0]
+    seen, pending = set(), [model(**own_batch(0, packed=True)).loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return " ".join(node.name() for node in seen)
+
+
+def _on_if(is_on: bool, what_it_does: str, why_not: str) -> str:
+    if not is_on:
+        raise Skipped(f"Off. {why_not}")
+    return f"On. {what_it_does}"
+
+
+def lora() -> str:
+    is_on = "_StoredLinear" in _backward_functions()
+    return _on_if(is_on, "Base and adapter are one function", _UNRECOGNIZED.format("peft"))
+
+
+def loss() -> str:
+    is_on = "_LinearCrossEntropy" in _backward_functions()
+    return _on_if(is_on, "The whole logits are never built", _UNRECOGNIZED.format("transformers"))
+
+
+def norms() -> str:
+    is_fp32 = native_dtypes()[0] == torch.float32
+    why_not = "In fp32 there are no copies to save" if is_fp32 else _UNRECOGNIZED.format("transformers")
+    return _on_if("_RMSNorm" in _backward_functions(), "RMS norms keep no fp32 copies", why_not)
+
+
+def packing() -> str:
+    is_on = any(name in _backward_functions() for name in ("SplitWithSizes", "tiled_attention"))
+    return _on_if(is_on, "A packed row is attended to sample by sample", _UNRECOGNIZED.format("transformers"))
+
+
+def attention() -> str:
+    kernels = {
+        "tiled_attention": "Tiled bf16 products",
+        "FlashAttentionForCpu": "torch's kernel. Our tiled one is faster only with AVX512-BF16 and without AMX",
+        "FlashAttention": "Flash attention",
+        "EfficientAttention": "The memory-efficient kernel, on repeated key heads. Flash attention needs an Ampere GPU",
+    }
+    kernel = next((kernel for name, kernel in kernels.items() if name in _backward_functions()), "")
+    return _on_if(bool(kernel), kernel, "This build of torch has no fused kernel for the device: memory is quadratic")
+
+
+def rings() -> str:
+    is_on = fsdp_ring.suits(get_accelerator().name, None)
+    return _on_if(is_on, "FSDP gathers and reduces in its own buffers", "They are for CPU ranks; GPUs use torch's own")
+
+
+def fp8_kernels() -> str:
+    device = get_accelerator().get_current_device()
+    if device.type != "cuda":
+        raise Skipped("Off. They are for GPUs; a CPU uses integer operations")
+    why_not = "torch.compile can't build them. It needs Triton, a C compiler and Python's headers"
+    return _on_if(codec.can_fuse(device), "Encoding and decoding are compiled", why_not)

@@ -1,0 +1,186 @@
+"""Runs each check on every rank, in worker processes, so that a crash or a hang costs that check alone.
+
+Under torchrun each rank supervises one worker; otherwise one process supervises them all. Supervisors never touch a
+device. They share outcomes through the launch's store, so all come to the same verdict.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from ..finetune.agreement import watch_link
+from ..finetune.errors import brief
+from ..finetune.ranks import loopback_store, require_a_gpu_each, threads_a_rank, torchrun_ranks
+from ..initialize import agree_on_attempt
+from .checks import CHECKS, Check
+from .worker import serve
+
+_CHECK_LIMIT_S = 180
+# Once a rank has crashed or raised, the others are probably waiting for it.
+_AFTER_A_FAILURE_S = 3
+_STORE_TIMEOUT_S = _CHECK_LIMIT_S + 60
+# Causes come before their consequences.
+_FAILURES = ("wrong", "died", "raised", "silent")
+_NEED_NEW_WORKERS = _FAILURES[1:]
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: str
+    detail: str
+
+
+class _Worker:
+    def __init__(self, rank: int, variables: dict[str, str | None], threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.rank, (self.pipe, theirs) = rank, context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, variables, threads))
+        self.process.start()
+        theirs.close()
+
+    def outcome(self) -> tuple[str, str]:
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join()
+            code = self.process.exitcode or 0
+            return "died", f"The process {f'was killed by signal {-code}' if code < 0 else f'exited with {code}'}"
+
+
+class Supervisor:
+    def __init__(self, store: dist.Store, world_size: int, variables: dict[int, dict[str, str | None]]) -> None:
+        """`variables` has the environment of each of this supervisor's ranks."""
+        self._store, self._world_size, self._variables = store, world_size, variables
+        self._workers: list[_Worker] = []
+        self._notes: list[str] = []
+        self.speaks = 0 in variables
+
+    def results(self) -> Iterator[Result]:
+        for index, check in enumerate(CHECKS):
+            outcomes = self._run_everywhere(index)
+            yield (result := self._verdict(check, outcomes))
+            falls_back = result.status == "failed" and bool(check.fallback)
+            if falls_back:
+                self._notes.append(check.fallback_note)
+                for variables in self._variables.values():
+                    variables.update(check.fallback)
+            if falls_back or any(kind in _NEED_NEW_WORKERS for kind, _ in outcomes):
+                self.stop_workers()
+
+    def stop_workers(self) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+            worker.process.join()
+        self._workers = []
+
+    def leave_together(self) -> None:
+        """torchrun ends every rank when one exits with a failure, and rank 0 may hold the store."""
+        if self.speaks:
+            self._store.set("printed", "")
+        self._store.wait(["printed"])
+        if self._store.add("leaving", len(self._variables)) == self._world_size:
+            self._store.set("left", "")
+        if self.speaks:
+            self._store.wait(["left"])
+
+    def _run_everywhere(self, index: int) -> list[tuple[str, str]]:
+        if not self._workers:
+            threads = threads_a_rank(int(os.environ.get("LOCAL_WORLD_SIZE", len(self._variables))))
+            self._workers = [_Worker(rank, variables, threads) for rank, variables in self._variables.items()]
+        for worker in self._workers:
+            # A worker that is dead already is reported below.
+            with suppress(OSError):
+                worker.pipe.send(index)
+        pending, deadline = list(self._workers), time.monotonic() + _CHECK_LIMIT_S
+        while pending and time.monotonic() < deadline:
+            ready = wait([worker.pipe for worker in pending], 0.1)
+            for worker in [worker for worker in pending if worker.pipe in ready]:
+                pending.remove(worker)
+                self._post(index, worker, worker.outcome())
+            if self._store.check([f"{index}/broken"]):
+                deadline = min(deadline, time.monotonic() + _AFTER_A_FAILURE_S)
+        for worker in pending:
+            self._post(index, worker, ("silent", f"No answer within {_CHECK_LIMIT_S} s"))
+        return [json.loads(self._store.get(f"{index}/{rank}")) for rank in range(self._world_size)]
+
+    def _post(self, index: int, worker: _Worker, outcome: tuple[str, str]) -> None:
+        self._store.set(f"{index}/{worker.rank}", json.dumps(outcome))
+        if outcome[0] in _NEED_NEW_WORKERS:
+            self._store.set(f"{index}/broken", "")
+
+    def _verdict(self, check: Check, outcomes: list[tuple[str, str]]) -> Result:
+        kinds = [kind for kind, _ in outcomes]
+        note = f" (Ran {' and '.join(self._notes)}.)" if self._notes else ""
+        if failure := next((kind for kind in _FAILURES if kind in kinds), None):
+            ranks = [rank for rank, kind in enumerate(kinds) if kind == failure]
+            where = f"On rank {ranks[0]}: " * (len(ranks) < len(kinds))
+            return Result(
+                check.name, "failed", f"{where}{outcomes[ranks[0]][1].rstrip('.')}. Likely fix: {check.fix}{note}"
+            )
+        first_rank_with: dict[str, int] = {}
+        for rank, (_, detail) in enumerate(outcomes):
+            first_rank_with.setdefault(detail, rank)
+        detail = " ".join(f"Rank {rank}: " * (rank > 0) + f"{detail}." for detail, rank in first_rank_with.items())
+        return Result(check.name, "ok" if "ok" in kinds else "skipped", detail + note)
+
+
+@contextmanager
+def supervising(nproc: int | None) -> Iterator[Supervisor]:
+    is_a_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    try:
+        supervisor = _of_one_rank(nproc) if is_a_rank else _of_all_ranks(nproc)
+        try:
+            yield supervisor
+        finally:
+            supervisor.stop_workers()
+        supervisor.leave_together()
+    except dist.DistError as error:
+        sys.exit(f"error: Lost contact with another host: {brief(error)}. Check the link and the firewall.")
+
+
+def _shared_variables() -> dict[str, str | None]:
+    return {
+        # The workers join the store that the supervisors use, and don't start one.
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        # Some images round fp32 products to TF32 by this, which would hide a fault or pass for one.
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": None,
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+def _of_all_ranks(nproc: int | None) -> Supervisor:
+    gpus = torch.cuda.device_count()
+    ranks = nproc or gpus or 2
+    require_a_gpu_each(ranks, gpus)
+    store = loopback_store()
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    variables = {
+        rank: _shared_variables() | {name: str(v) for name, v in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        for rank in range(ranks)
+    }
+    return Supervisor(dist.PrefixStore("doctor", store), ranks, variables)
+
+
+def _of_one_rank(nproc: int | None) -> Supervisor:
+    rank, ranks = int(os.environ["RANK"]), torchrun_ranks(nproc)
+
+    def give_up() -> None:
+        print("error: Lost contact with the first host. Check the link between the hosts.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    store, _, _ = next(dist.rendezvous("env://", rank, ranks, timeout=timedelta(seconds=_STORE_TIMEOUT_S)))
+    watch_link(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), _STORE_TIMEOUT_S, give_up)
+    store = dist.PrefixStore("doctor", store)
+    attempt = agree_on_attempt(store, rank, ranks, _STORE_TIMEOUT_S)
+    return Supervisor(dist.PrefixStore(attempt, store), ranks, {rank: _shared_variables()})

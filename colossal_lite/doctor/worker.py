@@ -1,0 +1,51 @@
+"""The process in which one rank runs the checks that its supervisor asks for."""
+
+import logging
+import os
+import sys
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from .. import launch_from_torch
+from ..finetune.errors import brief
+from .checks import CHECKS, Check
+from .outcomes import Mismatch, Skipped
+
+_COLLECTIVE_TIMEOUT_S = 90
+_LONGEST_MESSAGE = 600
+
+
+def serve(supervisor: Connection, variables: dict[str, str | None], threads: int) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    # Libraries print, and the supervisor's output may be JSON.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(threads)
+    with suppress(EOFError, OSError, KeyboardInterrupt):
+        while True:
+            supervisor.send(outcome_of(CHECKS[supervisor.recv()]))
+    # An orderly exit would wait for ranks that may be gone.
+    os._exit(0)
+
+
+def outcome_of(check: Check) -> tuple[str, str]:
+    try:
+        if check.needs_launch and not dist.is_initialized():
+            launch_from_torch(verbose=False, timeout=_COLLECTIVE_TIMEOUT_S)
+        return "ok", check.run()
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except Mismatch as mismatch:
+        return "wrong", str(mismatch)
+    except Exception as error:
+        message = " ".join(str(error).split())[:_LONGEST_MESSAGE] or brief(error)
+        return "raised", f"{type(error).__name__}: {message}"
