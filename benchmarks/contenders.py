@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -17,13 +18,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 
 import colossal_lite
-from colossal_lite.accelerator import get_accelerator, native_compute_dtype
+from colossal_lite._compat import shardable_dtype
+from colossal_lite.accelerator import get_accelerator, native_dtypes
 from colossal_lite.finetune import batches, host_memory, launcher
 from colossal_lite.finetune.preparation import prepare
 from colossal_lite.finetune.settings import Settings
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-DTYPE = native_compute_dtype()
+DTYPE = native_dtypes()[0]
 
 
 def samples_by_step(job):
@@ -34,7 +36,12 @@ def samples_by_step(job):
 
 def stock_model(settings):
     nf4 = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=DTYPE
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=DTYPE,
+        # Where FSDP shards only floats, the codes have to pass for those.
+        bnb_4bit_quant_storage=torch.uint8 if shardable_dtype(torch.uint8) == torch.uint8 else DTYPE,
     )
     device = get_accelerator().get_current_device()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -66,6 +73,7 @@ def own_loop(job, model, collate, lean=False):
     device = get_accelerator().get_current_device()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.settings.lr, weight_decay=0, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=torch.float16 == DTYPE)
     trim = host_memory.return_freed_memory if lean and device.type == "cpu" else lambda: None
     steps = []
     for samples in samples_by_step(job):
@@ -73,12 +81,14 @@ def own_loop(job, model, collate, lean=False):
         trim()
         inputs = {name: values.to(device) for name, values in collate(samples[RANK::RANKS]).items()}
         count = sum((labels != -100).sum().item() for _, labels in samples)
-        with torch.autocast(device.type, torch.bfloat16, enabled=torch.bfloat16 == DTYPE):
+        with torch.autocast(device.type, DTYPE) if DTYPE.itemsize == 2 else nullcontext():
             loss = model(**inputs, use_cache=False, num_items_in_batch=count / RANKS).loss
         trim()
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         dist.all_reduce(loss := loss.detach())
         steps.append({"loss": loss.item() / RANKS, "seconds": time.perf_counter() - started, "ended": time.time()})
@@ -132,6 +142,7 @@ def trl(job, padding_free):
         max_length=None,
         gradient_checkpointing=False,
         bf16=torch.bfloat16 == DTYPE,
+        fp16=torch.float16 == DTYPE,
         use_cpu=get_accelerator().name == "cpu",
         ddp_find_unused_parameters=False,
         logging_steps=1,
@@ -177,6 +188,7 @@ def limit(job):
         operands = {s: (torch.randn(s[:3], **options), torch.randn(s[0], *s[2:], **options)) for s in set(shapes)}
         for left, right in operands.values():
             left.squeeze(0) @ right.squeeze(0)
+        accelerator.synchronize()
         dist.barrier()
         started = time.perf_counter()
         for left, right in map(operands.get, shapes):

@@ -17,6 +17,10 @@ from colossal_lite.testing import free_port
 _RESULT = "RESULT "
 
 
+class RankFailure(SystemExit):
+    """Unless it is caught, the ranks' last words end the program."""
+
+
 def private_bytes(pid="self"):
     """Resident memory that no file backs. Mapped weights and libraries don't count: the kernel can drop them."""
     try:
@@ -54,7 +58,7 @@ def run(ranks, script, *arguments):
         for log, peak in zip(logs, peaks, strict=True):
             lines = [line for line in log.read_text().splitlines() if line.startswith(_RESULT)]
             if not lines:
-                sys.exit("\n".join(log.read_text()[-3000:] for log in logs))
+                raise RankFailure("\n".join(log.read_text()[-3000:] for log in logs))
             results.append(json.loads(lines[-1].removeprefix(_RESULT)) | {"peak_private": peak, "launched": launched})
         return results
 

@@ -1,13 +1,18 @@
 """Tokens a second and peak memory of `finetune`, beside the stock stack, its peers and the bare matrix products."""
 
 import argparse
+import importlib.util
 import json
+import math
+import os
 import random
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import random_model
 import ranks
 import torch
 
@@ -21,6 +26,9 @@ CONTENDERS = [
     "matrix products alone",
 ]
 LOSS_TOLERANCE = 0.01
+ROUNDS, LENGTH = 3, 384
+# With --config, no round starts that would end later than this.
+SECONDS = 540
 
 
 def write_sums(path, records=1000, length=1.0):
@@ -67,34 +75,72 @@ def plot(results, path):
     figure.savefig(path, dpi=110)
 
 
-def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--data", help="a data file; by default, generated sums")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    source.add_argument(
+        "--config",
+        help=f"{', '.join(random_model.CONFIGS)} or a config.json: random weights and token ids, with no download",
+    )
+    parser.add_argument("--data", help="with --model, a data file; by default, generated sums")
+    parser.add_argument("--length", type=int, help=f"with --config, a sample's mean tokens; {LENGTH} by default")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() or 2)
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch-size", type=int, help="8, or 4 a rank if that is more")
+    parser.add_argument("--steps", type=int, default=10 if torch.cuda.is_available() else 5)
+    parser.add_argument("--rounds", type=int, help=f"{ROUNDS}; with --config, as many of those as fit in 10 minutes")
     parser.add_argument("--only", nargs="+", default=CONTENDERS, help="also: 'finetune --compile', 'TRL, padded'")
     parser.add_argument("--plot", help="a picture to write")
     arguments = parser.parse_args()
+    if arguments.data if arguments.config else arguments.length:
+        parser.error("--data goes with --model, and --length with --config.")
+    if arguments.steps < 2:
+        parser.error("--steps must be 2 or more, as the first counts as start-up.")
+    return arguments
 
-    results = {name: [] for name in arguments.only}
+
+def write_inputs(arguments, scratch):
+    batch_size = arguments.batch_size or max(8, 4 * arguments.ranks)
+    if arguments.config:
+        config, length = random_model.read_config(arguments.config), arguments.length or LENGTH
+        model = random_model.write_model(config, scratch / "model")
+        data = random_model.write_ids(scratch / "ids.jsonl", config.vocab_size, batch_size * arguments.steps, length)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        more = {"max_length": min(2 * length + 4, config.max_position_embeddings)}
+    else:
+        model, data, more = arguments.model, arguments.data or write_sums(scratch / "sums.jsonl"), {}
+    return {"model": str(model), "data": str(data), "batch_size": batch_size, "max_steps": arguments.steps} | more
+
+
+def compete(arguments):
+    """Each contender's runs, and why the others have none. One that runs out of memory doesn't cost the table."""
+    deadline = time.monotonic() + (SECONDS if arguments.config and not arguments.rounds else math.inf)
+    has_trl = importlib.util.find_spec("trl") is not None
+    absent = {name: "not installed" for name in arguments.only if name.startswith("TRL") and not has_trl}
+    results = {name: [] for name in arguments.only if name not in absent}
     with tempfile.TemporaryDirectory() as scratch:
-        data = arguments.data or str(write_sums(Path(scratch, "sums.jsonl")))
-        options = {
-            "model": arguments.model,
-            "data": data,
-            "batch_size": arguments.batch_size,
-            "max_steps": arguments.steps,
-        }
-        for _ in range(arguments.rounds):
-            for name, runs in results.items():
-                runs.append(measure(name, arguments.ranks, **options))
-                print(name, json.dumps(runs[-1]), file=sys.stderr, flush=True)
+        options = write_inputs(arguments, Path(scratch))
+        for _ in range(arguments.rounds or ROUNDS):
+            started = time.monotonic()
+            for name in list(results):
+                try:
+                    results[name].append(measure(name, arguments.ranks, **options))
+                    print(name, json.dumps(results[name][-1]), file=sys.stderr, flush=True)
+                except ranks.RankFailure as failure:
+                    print(name, "failed:", failure, file=sys.stderr, flush=True)
+                    absent[name] = "out of memory" if "out of memory" in str(failure).lower() else "failed"
+                    del results[name]
+            if 2 * time.monotonic() - started > deadline:
+                break
+    return results, absent
 
-    print(f"{arguments.model}, {arguments.ranks} ranks, {ranks.hardware()}.")
-    print(f"Median (range) of {arguments.rounds} rounds.\n")
+
+def main():
+    arguments = parse_arguments()
+    results, absent = compete(arguments)
+    model = f"{arguments.config} with random weights" if arguments.config else arguments.model
+    print(f"{model}, {arguments.ranks} ranks, {ranks.hardware()}.")
+    print(f"Median (range) of {max(map(len, results.values()), default=0)} rounds.\n")
     print("| | tokens/s | peak memory a rank, GB | to the end of step 1, s | last loss |\n|---|---|---|---|---|")
     for name, runs in results.items():
         cells = [
@@ -103,11 +149,15 @@ def main():
         ]
         loss = runs[0]["losses"][-1]
         print("|", " | ".join([name, *cells, f"{loss:.4f}"] if loss else [name, cells[0], "", "", ""]), "|")
+    for name, reason in absent.items():
+        print(f"| {name} | {reason} | | | |")
     if arguments.plot:
         plot(results, arguments.plot)
     curves = [run["losses"] for runs in results.values() for run in runs if run["losses"][0]]
     if any(max(losses) > (1 + LOSS_TOLERANCE) * min(losses) for losses in zip(*curves, strict=True)):
         sys.exit("The contenders' losses differ by more than 1%, so these speeds can't be compared.")
+    if "failed" in absent.values():
+        sys.exit("A contender failed. Its output is above the table.")
 
 
 if __name__ == "__main__":
