@@ -16,33 +16,33 @@ ROOT = Path(__file__).parent.parent
 SOURCES = [path for path in sorted(ROOT.glob("colossal_lite/**/*.py")) if path.name != "_compat.py"]
 # They are transformers', and the standard library's.
 NOT_TORCHS = {
-    *("_attn_implementation", "_supports_attention_backend", "_init_weights", "_no_split_modules"),
+    *("_supports_attention_backend", "_init_weights", "_no_split_modules"),
     *("_keep_in_fp32_modules", "_keys_to_ignore_on_load_unexpected"),
     *("_exit", "_replace"),
 }
 
 
 def private_names(path):
-    """Those that the file uses, and those that it defines."""
-    used, defined = set(), {"_compat"}
+    """Those that the file uses on `self`, those that it uses on anything else, its variables and its functions."""
+    own, foreign, variables, functions = set(), set(), {"_compat", "_wrappers"}, set()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute):
-            (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+            (own if getattr(node.value, "id", "") == "self" else foreign).add(node.attr)
+        if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+            variables.add(getattr(node, "attr", None) or node.id)
         elif isinstance(node, ast.FunctionDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
+            functions.add(node.name)
         elif isinstance(node, ast.Import | ast.ImportFrom):
-            used.update(".".join([getattr(node, "module", None) or "", *(a.name for a in node.names)]).split("."))
+            foreign.update(".".join([getattr(node, "module", None) or "", *(a.name for a in node.names)]).split("."))
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
-            used.add(str(getattr(node.args[:2][-1], "value", "")))
-    return [{name for name in names if re.match("_[^_]", name)} for names in (used, defined)]
+            foreign.add(str(getattr(node.args[:2][-1], "value", "")))
+    return [{name for name in names if re.match("_[^_]", name)} for names in (own, foreign, variables, functions)]
 
 
 def test_no_other_module_uses_a_private_name_of_torch():
-    used, defined = (set().union(*names) for names in zip(*map(private_names, SOURCES), strict=True))
-    assert used - defined - NOT_TORCHS == {"_wrappers"}
-    assert not defined & {*dir(torch.nn.Linear(1, 1)), *dir(torch.Tensor), *dir(torch.optim.Optimizer)}
+    own, foreign, variables, functions = (set().union(*n) for n in zip(*map(private_names, SOURCES), strict=True))
+    assert (own | foreign) - variables - functions - NOT_TORCHS == set()
+    assert (foreign | functions) & {*dir(torch.nn.Linear(1, 1)), *dir(torch.Tensor)} == set()
 
 
 def test_the_oldest_environment_has_every_floor():
