@@ -94,6 +94,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     if arguments.data if arguments.config else arguments.length:
         parser.error("--data goes with --model, and --length with --config.")
+    if importlib.util.find_spec("bitsandbytes") is None:
+        parser.error("Every contender needs bitsandbytes. Offline, bring its wheel.")
     if arguments.steps < 2:
         parser.error("--steps must be 2 or more, as the first counts as start-up.")
     return arguments

@@ -11,6 +11,7 @@ from colossal_lite import Booster, shards
 from colossal_lite.optim import AdamW8bit
 from colossal_lite.plugins import FSDPQLoRAPlugin
 from colossal_lite.quantization import BnbQuantizationConfig, FP8Config
+from colossal_lite.transforms import fused_attention
 from tests import fake_device
 from tests.models import adamw, boosted, lora, nf4, tiny, trainable
 from tests.ranks import run_unlaunched
@@ -134,7 +135,8 @@ def test_the_fake_device_notices_misplaced_tensors_and_reads():
     run_unlaunched(1, planted_faults)
 
 
-def attention_calls(precision):
+def attention_calls(precision, has_flash):
+    fused_attention._has_flash = lambda _: has_flash
     card = fake_device.install()
     model = Booster(mixed_precision=precision).boost(tiny())[0]
     padded = packed_row([6]) | {"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1]]).to(fake_device.NAME)}
@@ -147,9 +149,12 @@ def attention_calls(precision):
     return calls
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_without_flash_attention_keys_are_repeated_and_no_row_goes_to_cudnn(precision):
-    assert run_unlaunched(1, attention_calls, precision) == [{(4, 4, False)}]
+@pytest.mark.parametrize(
+    ("precision", "has_flash", "key_heads"), [("fp32", True, {4}), ("fp16", False, {4}), ("fp16", True, {2, 4})]
+)
+def test_keys_are_repeated_where_flash_attention_cant_run_and_no_row_goes_to_cudnn(precision, has_flash, key_heads):
+    """The padded row's keys are always repeated."""
+    assert run_unlaunched(1, attention_calls, precision, has_flash) == [{(4, heads, False) for heads in key_heads}]
 
 
 def loaded_quantized(folder, on_device):

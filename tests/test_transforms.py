@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from peft import get_peft_model
 
 from colossal_lite import Booster
-from colossal_lite.transforms import cross_entropy, tiled_attention
+from colossal_lite.transforms import cross_entropy, fused_attention, tiled_attention
 from tests.models import (
     VOCABULARY,
     assert_close,
@@ -124,7 +124,8 @@ def test_a_bf16_model_is_as_close_to_fp32_as_without_us(family):
         assert relative_error(gradients(ours)[name], expected) < 1.5 * relative_error(gradients(stock)[name], expected)
 
 
-def compiled():
+def compiled(as_on_a_gpu):
+    fused_attention._is_steered = lambda _: as_on_a_gpu
     # The tracing is what is under test. Generating C++ for it would take a minute.
     torch.compiler.set_stance("default", force_backend="aot_eager")
     counters, results = torch._dynamo.utils.counters, []
@@ -143,8 +144,9 @@ def compiled():
     assert (dict(counters["graph_break"]), counters["stats"]["unique_graphs"]) == ({}, 2), counters
 
 
-def test_compiled_blocks_share_a_graph_with_no_break():
-    run_ranks(2, compiled)
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_compiled_blocks_share_a_graph_with_no_break(as_on_a_gpu):
+    run_ranks(1 if as_on_a_gpu else 2, compiled, as_on_a_gpu)
 
 
 def test_the_fused_loss_in_fp16_with_large_activations():

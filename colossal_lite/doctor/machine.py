@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+import warnings
 from collections.abc import Callable
 from importlib import metadata
 
@@ -53,7 +54,10 @@ def versions() -> str:
 
 
 def devices() -> str:
-    require_usable_gpus()
+    # A CPU build beside a GPU only warns elsewhere.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "This machine has")
+        require_usable_gpus()
     build = torch.version.cuda and f"CUDA {torch.version.cuda}"
     build = build or (f"ROCm {torch.version.hip}" if torch.version.hip else "the CPU")
     software = f"torch is built for {build}; NVIDIA driver: {driver_version() or 'none'}"

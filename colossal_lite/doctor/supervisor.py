@@ -153,8 +153,6 @@ def _shared_variables() -> dict[str, str | None]:
     return {
         # The workers join the store that the supervisors use, and don't start one.
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        # Some images round fp32 products to TF32 by this, which would hide a fault or pass for one.
-        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": None,
         "HF_HUB_OFFLINE": "1",
     }
 

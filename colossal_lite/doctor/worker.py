@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from .. import launch_from_torch
+from .. import launch, launch_from_torch
 from ..finetune.errors import brief
+from ..testing import free_port
 from .checks import CHECKS, Check
 from .outcomes import Mismatch, Skipped
 
@@ -30,6 +31,8 @@ def serve(supervisor: Connection, variables: dict[str, str | None], threads: int
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(threads)
+    # Some images turn on TF32, whose rounding would pass for a fault.
+    torch.set_float32_matmul_precision("highest")
     with suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             supervisor.send(outcome_of(CHECKS[supervisor.recv()]))
@@ -37,10 +40,19 @@ def serve(supervisor: Connection, variables: dict[str, str | None], threads: int
     os._exit(0)
 
 
+def _launch() -> None:
+    if "RANK" in os.environ:
+        launch_from_torch(verbose=False, timeout=_COLLECTIVE_TIMEOUT_S)
+    else:
+        # Alone, after the group has failed, but still on this rank's own GPU.
+        own_gpu = int(os.environ.get("LOCAL_RANK", 0)) % max(torch.cuda.device_count(), 1)
+        launch(0, 1, "localhost", free_port(), local_rank=own_gpu, verbose=False)
+
+
 def outcome_of(check: Check) -> tuple[str, str]:
     try:
         if check.needs_launch and not dist.is_initialized():
-            launch_from_torch(verbose=False, timeout=_COLLECTIVE_TIMEOUT_S)
+            _launch()
         return "ok", check.run()
     except Skipped as reason:
         return "skipped", str(reason)

@@ -33,7 +33,7 @@ class Placement:
 
     def place_whole(self, share_buffers: bool = True) -> None:
         self._place_buffers(share_buffers)
-        for parameter, owners, values in self._values(None, set(), self._device):
+        for parameter, owners, values in self._local_values(None, set(), self._device):
             _assign(parameter, owners, values)
         self._guard_unfilled()
 
@@ -44,7 +44,7 @@ class Placement:
         """Inside, the model's parameters are meta stand-ins, to be sharded. Yields what became of `kept_whole`."""
         self._place_buffers(share=True)
         parts, whole = [], set()
-        for parameter, owners, values in self._values(group, kept_whole, storage):
+        for parameter, owners, values in self._local_values(group, kept_whole, storage):
             if parameter in kept_whole:
                 whole.add(_assign(parameter, owners, values))
             elif _is_plain(parameter):
@@ -57,7 +57,7 @@ class Placement:
             _set(owners, nn.Parameter(shards.laid_out_like(sharded, values), sharded.requires_grad))
         self._guard_unfilled()
 
-    def _values(
+    def _local_values(
         self, group: dist.ProcessGroup | None, kept_whole: set[nn.Parameter], storage: torch.device
     ) -> Iterator[tuple[nn.Parameter, list[tuple[nn.Module, str]], Tensor]]:
         """Each parameter, the attributes that hold it, and this rank's part of its value."""

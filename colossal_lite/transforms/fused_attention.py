@@ -1,6 +1,5 @@
 """transformers' attention, steered on a GPU to the kernels whose memory is linear and whose start costs nothing."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,30 +9,43 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..quantization.matmul import autocast_dtype
 
+# Above this, some cards have no backward for flash attention.
+_WIDEST_FLASH_HEAD = 192
+# Stands in for a layer whose keys have been repeated, so that transformers sees no groups.
+_UNGROUPED = nn.Identity()
+
 
 def fused_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if query.device.type == "cpu":
+    if not _is_steered(query.device):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     if dtype := autocast_dtype(query.device):
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     group = query.shape[1] // key.shape[1]
-    # Only flash attention takes grouped queries, and it needs 16 bits and an Ampere card. The next in line would be
-    # the math kernel, which keeps every score. With a mask, transformers repeats the keys by itself.
-    if group > 1 and mask is None and not _flash_takes(query, key, value, options.get("dropout", 0.0)):
+    suits_flash = query.element_size() == 2 and query.shape[3] <= _WIDEST_FLASH_HEAD and _has_flash(query.device)
+    # Only flash attention takes grouped queries. The next in line would be the math kernel, which keeps every score.
+    # With a mask, transformers repeats the keys by itself.
+    if group > 1 and mask is None and not suits_flash:
         key, value = (tensor[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for tensor in (key, value))
-        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # type: ignore[assignment]
+        if options.get("is_causal") is None:
+            options["is_causal"] = getattr(module, "is_causal", True)
+        module = _UNGROUPED
     with sdpa_kernel(_kernels()):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
 
-def _flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    return query.is_cuda and cuda.can_use_flash_attention(
-        cuda.SDPAParams(query, key, value, None, dropout, False, True)
-    )
+def _is_steered(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+# Not can_use_flash_attention(), whose argument torch.compile can't trace.
+@torch.compiler.assume_constant_result
+def _has_flash(device: torch.device) -> bool:
+    is_on = device.type == "cuda" and cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
+    return is_on and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @torch.compiler.assume_constant_result
