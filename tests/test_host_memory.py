@@ -21,11 +21,14 @@ def growth_over_many_shapes(bounded):
         settings = SimpleNamespace(batch_size=2, micro_tokens=2048)
         job = SimpleNamespace(settings=settings, train=SimpleNamespace(lengths=np.array([30, 50])))
         host_memory.bound_kernel_caches(job, ranks=2)
-    rows, weight = torch.ones(2, 500, 64, dtype=torch.bfloat16)
-    rows @ weight.T
+    rows, weight = torch.ones(2, 1100, 64, dtype=torch.bfloat16)
+    counts = np.random.default_rng(0).permutation(range(100, 1100))
+    # Filling the bounded cache is a cost paid once, and its size depends on the CPU.
+    for count in counts[:200]:
+        rows[:count] @ weight[:500].T
     before = private_megabytes()
-    for count in range(100, 500):
-        rows[:count] @ weight.T
+    for count in counts[200:]:
+        rows[:count] @ weight[:500].T
     return private_megabytes() - before
 
 
