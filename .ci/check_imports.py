@@ -1,4 +1,4 @@
-"""Fails if a module imports from a layer above its own, or if finetune uses a private part of the library."""
+"""Fails if a module imports from a layer that isn't below its own, or finetune from a private part of the library."""
 
 import ast
 import importlib.util
@@ -13,16 +13,23 @@ LAYERS = [
     ["planning", "doctor"],
     ["finetune"],
     ["", "booster"],
+    ["data"],
     ["plugins"],
     ["checkpoint_io"],
     ["transforms", "optim"],
-    ["quantization", "interface"],
+    ["quantization"],
+    ["comm"],
+    ["kernels"],
+    ["interface"],
+    ["distributed"],
     ["initialize", "testing"],
-    ["cluster", "peers", "shards", "accelerator"],
-    ["_compat", "digest"],
+    ["cluster", "accelerator"],
+    ["_compat", "digest", "disk", "errors", "plots"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 PUBLIC = {"", "accelerator", "checkpoint_io", "cluster", "interface", "optim", "plugins", "quantization"}
+# What any program that runs on ranks needs beside the public API.
+FINETUNES_TOOLS = {"data", "distributed", "disk", "errors", "plots"}
 
 
 def imported_modules(path):
@@ -44,9 +51,9 @@ def problems():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py").replace("__init__", "")
         for module in set(imported_modules(path)):
             other = module.split(".")[0]
-            if DEPTH[other] < DEPTH[own]:
-                yield f"{path}: {own} imports {other or PACKAGE.name}, which is above it"
-            elif own == "finetune" and other != own and module not in PUBLIC:
+            if DEPTH[other] < DEPTH[own] or (DEPTH[other] == DEPTH[own] and own not in ("", other)):
+                yield f"{path}: {own} imports {other or PACKAGE.name}, which isn't below it"
+            elif own == "finetune" and other not in {own, *FINETUNES_TOOLS} and module not in PUBLIC:
                 yield f"{path}: finetune imports {module}, which isn't public"
 
 

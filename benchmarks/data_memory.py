@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from colossal_lite.finetune.data import load_samples, load_tokenizer
+from colossal_lite.data.samples import load_samples, load_tokenizer
 
 
 def megabytes(name: str) -> float:

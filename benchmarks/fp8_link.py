@@ -1,6 +1,6 @@
 """Times FP8 against fp32 and bf16 between two hosts on a slow link. Run as root.
 
-python benchmarks/fp8_link.py --plot docs/images/fp8_link.png
+python -m benchmarks.fp8_link --plot docs/images/fp8_link.png
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from hosts import two_hosts
+from tools.hosts import two_hosts
 
 CASES = {"all-reduce": "All-reduce of 32 MiB", "ddp": "DDP step", "fsdp": "FSDP step"}
 MODES = ("fp32", "bf16", "fp8")
@@ -53,9 +53,10 @@ def training_step(case, mode):
     from torch.nn.parallel import DistributedDataParallel
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from colossal_lite.plugins.fsdp_ring import use_rings_on_gloo
-    from colossal_lite.quantization.fp8.attach import attach_to_ddp, attach_to_fsdp
-    from colossal_lite.quantization.fp8.config import FP8Config
+    from colossal_lite.comm import rings
+    from colossal_lite.comm.ddp import attach_to_ddp
+    from colossal_lite.comm.fsdp2 import attach_to_fsdp, replace_collectives
+    from colossal_lite.quantization import FP8Config
 
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 6}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=2304, use_cache=False, **sizes))
@@ -70,7 +71,7 @@ def training_step(case, mode):
         mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16 if mode == "bf16" else None)
         for unit in (*model.model.layers, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy)
-            use_rings_on_gloo(unit, mesh)
+            replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
         if mode == "fp8":
             attach_to_fsdp(model, FP8Config())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
@@ -114,7 +115,7 @@ def measure(cases, repeats):
 
 def run_on_link(rate, cases, repeats):
     with two_hosts(rate) as hosts:
-        command = [sys.executable, __file__, "--worker", "--repeats", str(repeats), "--cases", *cases]
+        command = [sys.executable, "-m", __spec__.name, "--worker", "--repeats", str(repeats), "--cases", *cases]
         job = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # The hosts have no names to look up.
         workers = [

@@ -19,9 +19,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import colossal_lite
 from colossal_lite.accelerator import get_accelerator
-from colossal_lite.quantization.fp8.attach import attach_to_ddp, attach_to_fsdp
-from colossal_lite.quantization.fp8.config import FP8Config
-from colossal_lite.shards import whole
+from colossal_lite.comm.ddp import attach_to_ddp
+from colossal_lite.comm.fsdp2 import attach_to_fsdp
+from colossal_lite.distributed.shards import whole
+from colossal_lite.quantization import FP8Config
 
 RUNS = {
     "exact": ("ddp", None),

@@ -18,9 +18,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_any", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 # Tensors and autograd
 
@@ -179,7 +179,7 @@ class ShardedParameter:
 
 
 def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:
-    """The unit's own, in the order in which they travel."""
+    """The unit's own, in the order in which they travel. A module that is no unit has none."""
     return [ShardedParameter(record) for group in _parameter_groups(unit) for record in group.fsdp_params]
 
 
@@ -189,7 +189,9 @@ def mesh_info(unit: nn.Module) -> Any:
 
 
 def _parameter_groups(unit: Any) -> list[Any]:
-    state = unit._get_fsdp_state()
+    if not isinstance(unit, FSDPModule):
+        return []
+    state: Any = unit._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 

@@ -1,10 +1,13 @@
 """The one object that a training loop talks to."""
 
+import functools
+import inspect
 import os
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -14,30 +17,37 @@ from torch.utils.data import DataLoader
 
 from ._compat import inside_compiled
 from .accelerator import get_accelerator, require_usable_gpus
-from .checkpoint_io import GeneralCheckpointIO
-from .checkpoint_io.training_state import Resumed
+from .checkpoint_io import CheckpointIO, GeneralCheckpointIO
+from .distributed.peers import Peers
 from .interface import ModelWrapper, OptimizerWrapper
 from .interface.precision import Precision
-from .peers import Peers
-from .plugins import Plugin
-from .plugins.base import Configured
-from .plugins.fsdp_qlora import default_quantization
+from .plugins.base import Configured, Plugin
 from .plugins.optimizer_swap import optimizer_following, require_trainable_parameters
 from .plugins.placement import Placement
-from .quantization import BnbQuantizationConfig
+from .quantization.config import BnbQuantizationConfig, default_quantization
 from .quantization.convert import adopt_bitsandbytes_layers, require_config, warn_if_quantized_otherwise
-from .transforms.compilation import apply_compile
-from .transforms.fused_lora import apply_fused_lora
-from .transforms.fused_loss import apply_fused_loss
-from .transforms.lean_norms import apply_lean_norms
-from .transforms.packed_attention import apply_packed_attention
-from .transforms.precision import apply_precision
-from .transforms.recompute import apply_activation_checkpointing
+from .transforms.context import Context, configuring
+from .transforms.order import apply_transforms
+from .transforms.patching import is_patched
 from .transforms.structure import is_peft_model
 
 __all__ = ["Booster"]
 
-PathLike = str | os.PathLike[str]
+P = ParamSpec("P")
+T = TypeVar("T")
+_boosted: WeakSet[nn.Module] = WeakSet()
+
+
+def _delegated(method: Callable[Concatenate[CheckpointIO, P], T]) -> Callable[Concatenate["Booster", P], T]:
+    """The method of that name of the booster's `checkpoint_io`. A subclass's own gets every argument, in order."""
+
+    @functools.wraps(method)
+    def call(self: "Booster", /, *args: Any, **kwargs: Any) -> T:
+        bound = inspect.signature(method).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        return getattr(self.checkpoint_io, method.__name__)(*bound.args[1:], **bound.kwargs)
+
+    return call
 
 
 class Booster:
@@ -51,6 +61,7 @@ class Booster:
         activation_checkpointing: Recompute each block during backward instead of keeping its activations.
         fused_loss: A causal language model that is given `labels` returns its loss and no logits.
         compile: Run each block through torch.compile.
+        fast_paths: False leaves LoRA layers, attention, norms and FSDP's collectives to their own libraries.
     """
 
     def __init__(
@@ -62,6 +73,7 @@ class Booster:
         activation_checkpointing: bool = False,
         fused_loss: bool = False,
         compile: bool = False,
+        fast_paths: bool = True,
     ) -> None:
         if not isinstance(plugin, Plugin | None):
             raise TypeError(f"plugin must be a Plugin instance, such as TorchDDPPlugin(), got {plugin!r}.")
@@ -73,7 +85,10 @@ class Booster:
         if device is not None and torch.device(device).type != accelerator:
             fix = "Leave device out." if accelerator == "cpu" else "To use the CPU, set CUDA_VISIBLE_DEVICES to ''."
             raise ValueError(f"device={device!r}, but this process computes on {accelerator}. {fix}")
-        if device is not None and torch.device(device).index not in (None, _current_device_index()):
+        if device is not None and torch.device(device).index not in (
+            None,
+            get_accelerator().get_current_device().index or 0,
+        ):
             raise ValueError(
                 f"device={device!r}, but this process computes on {get_accelerator().get_current_device()}. Leave the "
                 "index out, and choose the GPU with CUDA_VISIBLE_DEVICES or torch.cuda.set_device()."
@@ -86,15 +101,8 @@ class Booster:
             raise ValueError(f"{type(plugin).__name__} sets the precision itself. Leave out mixed_precision.")
         if mixed_precision not in (None, "auto", *supported):
             raise ValueError(f"{type(plugin).__name__} supports only {supported}.")
-        self._transforms = [
-            transform
-            for transform, wanted in (
-                (apply_fused_loss, fused_loss),
-                (apply_compile, compile),
-                (apply_activation_checkpointing, activation_checkpointing),
-            )
-            if wanted
-        ]
+        self._options: dict[str, Any] = {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
+        self._options |= {"compile": compile, "fast_paths": fast_paths, "mixed_precision": self._precision}
         owns_checkpoints = self._plugin.control_checkpoint_io()
         self.checkpoint_io = self._plugin.get_checkpoint_io() if owns_checkpoints else GeneralCheckpointIO()
 
@@ -106,7 +114,7 @@ class Booster:
     def enable_lora(
         self,
         model: nn.Module,
-        pretrained_dir: PathLike | None = None,
+        pretrained_dir: str | os.PathLike[str] | None = None,
         lora_config: Any = None,
         bnb_quantization_config: BnbQuantizationConfig | None = None,
         quantize: bool = False,
@@ -140,33 +148,28 @@ class Booster:
         _check_boost_arguments(model, optimizer)
         if self.plugin is None and dist.is_initialized() and dist.get_world_size() > 1:
             warnings.warn("Booster has no plugin, so each rank trains a model of its own. Pass one.", stacklevel=2)
-        device = get_accelerator().get_current_device()
-
-        # Each transform wraps what the ones before it made, and the plugin's hooks go around them all.
+        context = Context(**self._options)
         adopt_bitsandbytes_layers(model)
-        model = self._plugin._before_transforms(model, self._precision.dtype if self._precision else None)
-        apply_fused_lora(model)
-        apply_packed_attention(model)
-        apply_lean_norms(model)
-        if self._precision is not None:
-            apply_precision(model, self._precision, device)
-        for transform in self._transforms:
-            transform(model)
-        model._is_boosted = True  # type: ignore[assignment]
+        model = self._plugin._before_transforms(model, context)
+        apply_transforms(model, context)
+        _boosted.add(model)
         if not self._plugin.control_device():
             with optimizer_following(model, optimizer):
-                Placement(model, Peers()).place_whole()
-        model, optimizer, criterion, dataloader, lr_scheduler = self._plugin.configure(
-            model, optimizer, criterion, dataloader, lr_scheduler
-        )
+                Placement(model, Peers(), context).place_whole()
+        token = configuring.set(context)
+        try:
+            configured = self._plugin.configure(model, optimizer, criterion, dataloader, lr_scheduler)
+        finally:
+            configuring.reset(token)
 
+        model, optimizer, criterion, dataloader, lr_scheduler = configured
         wrapped = model if isinstance(model, ModelWrapper) else ModelWrapper(model)
-        wrapped._precision = self._precision
+        wrapped._precision, wrapped._outcomes = self._precision, context.outcomes
         if optimizer is not None:
             optimizer = optimizer if isinstance(optimizer, OptimizerWrapper) else OptimizerWrapper(optimizer)
             optimizer._model, optimizer._precision = wrapped, self._precision
         if isinstance(criterion, nn.Module):
-            criterion.to(device)
+            criterion.to(get_accelerator().get_current_device())
         return wrapped, optimizer, criterion, dataloader, lr_scheduler
 
     def backward(self, loss: Tensor, optimizer: Optimizer) -> None:
@@ -188,113 +191,23 @@ class Booster:
             raise ValueError(f"{type(self.plugin).__name__} doesn't support no_sync(). Accumulate without it.")
         return self._plugin.no_sync(model, optimizer)
 
-    # The rest is `checkpoint_io`'s, where each method is described. Every rank calls them.
-
-    def save_model(
-        self,
-        model: nn.Module,
-        checkpoint: PathLike,
-        shard: bool = False,
-        gather_dtensor: bool = True,
-        prefix: str | None = None,
-        size_per_shard: float = 1024,
-        use_safetensors: bool = False,
-        use_async: bool = False,
-    ) -> None:
-        self.checkpoint_io.save_model(
-            model, checkpoint, shard, gather_dtensor, prefix, size_per_shard, use_safetensors, use_async
-        )
-
-    def load_model(
-        self,
-        model: nn.Module,
-        checkpoint: PathLike,
-        strict: bool = True,
-        low_cpu_mem_mode: bool = True,
-        num_threads: int = 1,
-    ) -> None:
-        self.checkpoint_io.load_model(model, checkpoint, strict, low_cpu_mem_mode, num_threads)
-
-    def save_optimizer(
-        self,
-        optimizer: Optimizer,
-        checkpoint: PathLike,
-        shard: bool = False,
-        gather_dtensor: bool = True,
-        prefix: str | None = None,
-        size_per_shard: float = 1024,
-        use_async: bool = False,
-    ) -> None:
-        self.checkpoint_io.save_optimizer(
-            optimizer, checkpoint, shard, gather_dtensor, prefix, size_per_shard, use_async
-        )
-
-    def load_optimizer(
-        self, optimizer: Optimizer, checkpoint: PathLike, low_cpu_mem_mode: bool = True, num_threads: int = 1
-    ) -> None:
-        self.checkpoint_io.load_optimizer(optimizer, checkpoint, low_cpu_mem_mode, num_threads)
-
-    def save_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
-        self.checkpoint_io.save_lr_scheduler(lr_scheduler, checkpoint)
-
-    def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
-        self.checkpoint_io.load_lr_scheduler(lr_scheduler, checkpoint)
-
-    def save_lora_as_pretrained(self, model: nn.Module, checkpoint: PathLike, use_safetensors: bool = False) -> None:
-        self.checkpoint_io.save_lora_as_pretrained(model, checkpoint, use_safetensors)
-
-    def save_merged_as_pretrained(
-        self, model: nn.Module, directory: PathLike, *, dtype: torch.dtype | None = None
-    ) -> None:
-        self.checkpoint_io.save_merged_as_pretrained(model, directory, dtype=dtype)
-
-    def save_checkpoint(
-        self,
-        root: PathLike,
-        step: int,
-        model: nn.Module,
-        optimizer: Optimizer | None = None,
-        lr_scheduler: Any = None,
-        dataloader: Any = None,
-        *,
-        extra: Any = None,
-        keep_last: int | None = None,
-        use_async: bool = False,
-    ) -> None:
-        self.checkpoint_io.save_checkpoint(
-            root,
-            step,
-            model,
-            optimizer,
-            lr_scheduler,
-            dataloader,
-            extra=extra,
-            keep_last=keep_last,
-            use_async=use_async,
-        )
-
-    def load_checkpoint(
-        self,
-        root: PathLike,
-        model: nn.Module,
-        optimizer: Optimizer | None = None,
-        lr_scheduler: Any = None,
-        dataloader: Any = None,
-        *,
-        step: int | None = None,
-    ) -> Resumed | None:
-        return self.checkpoint_io.load_checkpoint(root, model, optimizer, lr_scheduler, dataloader, step=step)
-
-    def wait_for_saves(self) -> None:
-        self.checkpoint_io.wait_for_saves()
-
-
-def _current_device_index() -> int:
-    return get_accelerator().get_current_device().index or 0
+    # Every rank calls these.
+    save_model = _delegated(CheckpointIO.save_model)
+    load_model = _delegated(CheckpointIO.load_model)
+    save_optimizer = _delegated(CheckpointIO.save_optimizer)
+    load_optimizer = _delegated(CheckpointIO.load_optimizer)
+    save_lr_scheduler = _delegated(CheckpointIO.save_lr_scheduler)
+    load_lr_scheduler = _delegated(CheckpointIO.load_lr_scheduler)
+    save_lora_as_pretrained = _delegated(CheckpointIO.save_lora_as_pretrained)
+    save_merged_as_pretrained = _delegated(CheckpointIO.save_merged_as_pretrained)
+    save_checkpoint = _delegated(CheckpointIO.save_checkpoint)
+    load_checkpoint = _delegated(CheckpointIO.load_checkpoint)
+    wait_for_saves = _delegated(CheckpointIO.wait_for_saves)
 
 
 def _is_boosted(model: nn.Module) -> bool:
-    return isinstance(model, ModelWrapper) or "_is_boosted" in vars(model)
+    # A copy of a boosted model is known by its patches.
+    return isinstance(model, ModelWrapper) or model in _boosted or is_patched(model)
 
 
 def _check_boost_arguments(model: nn.Module, optimizer: Optimizer | None) -> None:

@@ -2,30 +2,22 @@
 
 import functools
 import os
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 __all__ = ["DistCoordinator"]
 
-# Work that still needs the process group, such as an asynchronous save.
-finish_before_destroy: list[Callable[[], None]] = []
+# Objects whose work in the background needs the process group. Each has a `wait()`.
+background_work: WeakSet[Any] = WeakSet()
 
 
 def require_launch(user: str) -> None:
     if not dist.is_initialized():
         raise RuntimeError(f"{user} needs a process group. Call colossal_lite.launch_from_torch() first.")
-
-
-def host_identity() -> tuple[str | None, ...]:
-    """Equal on the ranks of one host. Containers may share a name, so the launcher's word counts too."""
-    node = os.environ.get("GROUP_RANK")
-    if node is None and (ranks_a_host := int(os.environ.get("LOCAL_WORLD_SIZE", 0))):
-        node = str(dist.get_rank() // ranks_a_host)
-    return socket.gethostname(), os.environ.get("SLURM_NODEID"), node
 
 
 class DistCoordinator:
@@ -77,6 +69,6 @@ class DistCoordinator:
                 self.block_all(process_group)
 
     def destroy(self, process_group: dist.ProcessGroup | None = None) -> None:
-        for finish in finish_before_destroy:
-            finish()
+        for work in list(background_work):
+            work.wait()
         dist.destroy_process_group(process_group)

@@ -1,3 +1,4 @@
+import json
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,3 +26,18 @@ def on_gpus(request):
     """Like `run_ranks`: NCCL on one or two GPUs; gloo on two ranks, which may share one; and a rehearsal of that."""
     count = min(ranks.gpu_count(), 2) if request.param == "nccl" else 2
     return lambda function, *args, **kwargs: ranks.run_ranks(count, function, *args, gpu=request.param, **kwargs)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write bytes, text, or a list of records as JSON Lines; returns the path."""
+
+    def write(content, name="data.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(record) + "\n" for record in content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write

@@ -21,11 +21,12 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from colossal_lite import accelerator, peers, plugins
+from colossal_lite import accelerator, plugins
 from colossal_lite.checkpoint_io import slices
+from colossal_lite.distributed import mesh, peers
 from colossal_lite.interface import precision
+from colossal_lite.kernels import cross_entropy
 from colossal_lite.quantization import formats
-from colossal_lite.transforms import cross_entropy
 
 NAME, aten = "card", torch.ops.aten
 _SET = aten.set_.source_Storage_storage_offset
@@ -272,13 +273,13 @@ def join_fake_group(ranks):
         self.group, self._channel = group, channel
         self.rank, self.size = 0, 1 if group is None else group.size()
 
-    write_slices = slices.write_slices
     peers.Peers.__init__, peers.Peers.roll_call = keep_fake_group, lambda *_: None
-    peers.timeout_of = lambda _: dist.default_pg_timeout
-    slices.write_slices = lambda folder, tensors, about, _: write_slices(
-        folder, tensors, about | {"ranks": 1}, peers.Peers()
-    )
-    # It would miss the other ranks' slices. Some versions return the problems, and others whether there are none.
-    planner = torch.distributed.checkpoint.default_planner
-    no_problems = planner._validate_global_plan([], torch.distributed.checkpoint.Metadata({}))
-    planner._validate_global_plan = lambda *_: no_problems
+    peers.timeout_of = mesh.timeout_of = lambda _: dist.default_pg_timeout
+    # The other ranks' slices are missing.
+    slices._is_covered = lambda _: True
+
+
+def packed_row(lengths):
+    ids = torch.arange(3, 3 + sum(lengths))[None].to(NAME)
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(NAME)
+    return {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}

@@ -1,16 +1,18 @@
 """Tiny random models, their batches, and a training loop that the tests share."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from peft import LoraConfig
 from torch import nn
 
-from colossal_lite import Booster, shards
+from colossal_lite import Booster
 from colossal_lite.accelerator import get_accelerator
+from colossal_lite.distributed import shards
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from colossal_lite.quantization import BnbQuantizationConfig
-from tests.ranks import relative_error
+from tests.ranks import relative_error, run_ranks
 
 VOCABULARY = 97
 PLUGINS = {"ddp": TorchDDPPlugin, "fsdp": TorchFSDPPlugin, "fsdp-qlora": FSDPQLoRAPlugin}
@@ -192,3 +194,49 @@ def assert_close(actual, expected, bound, start=None):
 def assert_identical(actual, expected):
     assert list(actual) == list(expected)
     assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+def make_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+    model.note = "mine"
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+every_plugin = pytest.mark.parametrize("plugin", PLUGINS)
+
+
+dense_plugins = pytest.mark.parametrize("plugin", ["ddp", "fsdp"])
+
+
+def one_process(plugin, function, *args):
+    """The same code on a single rank, which the parity tests tie to plain PyTorch."""
+    return run_ranks(1, function, plugin, *args)[0]
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.branches = nn.ModuleList(nn.Linear(7, 7) for _ in range(3))
+
+    def forward(self, x, branch):
+        return self.branches[branch](x).square().mean()
+
+
+def one_unit(**_):
+    return False
+
+
+def masked_batch():
+    batch = global_batch("llama", 0)
+    batch["labels"][:, :3] = batch["labels"][2] = -100
+    return batch
+
+
+PROMPT = global_batch("llama", 50)["input_ids"]
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(input_ids=PROMPT).logits

@@ -8,26 +8,25 @@ import torch
 from peft import get_peft_model_state_dict
 from torch import Tensor
 
-from ..peers import Peers
-from . import layout
-from .gather import entry_of, fetch_all
+from ..distributed.peers import Peers
+from .gather import entry_of, joined
 from .model_state import ModelState
+from .writing import Save
 
 
 def save_adapter(state: ModelState, folder: Path, use_safetensors: bool, peers: Peers) -> None:
     model: Any = state.model
-    with peers.waiting_for_rank_zero():
-        needed = _names_in_adapter(state) if peers.rank == 0 else []
-    needed = peers.gather(needed)[0]
-    with layout.staging_on_rank_zero(folder, "adapter", peers) as stage:
-        weights = fetch_all({name: entry_of(state.values[name], peers) for name in needed}, peers)
-        with peers.waiting_for_rank_zero():
-            if stage is not None:
-                model.save_pretrained(str(stage.path), safe_serialization=use_safetensors, state_dict=weights)
-                # peft's blank model card would replace the user's own.
-                (stage.path / "README.md").unlink(missing_ok=True)
-                written = [file.relative_to(stage.path) for file in stage.path.rglob("adapter_model.*")]
-                stage.commit(str(file.with_suffix(".bin" if use_safetensors else ".safetensors")) for file in written)
+    needed = peers.gather(peers.on_rank_zero(_names_in_adapter, state))[0]
+    weights = joined({name: entry_of(state.values[name], peers) for name in needed}).fetch(peers)
+
+    def write(staged: Path) -> list[str]:
+        model.save_pretrained(str(staged), safe_serialization=use_safetensors, state_dict=weights)
+        # peft's blank model card would replace the user's own.
+        (staged / "README.md").unlink(missing_ok=True)
+        written = [file.relative_to(staged) for file in staged.rglob("adapter_model.*")]
+        return [str(file.with_suffix(".bin" if use_safetensors else ".safetensors")) for file in written]
+
+    Save(folder, "adapter", {}, finish=write)(peers)
 
 
 def _names_in_adapter(state: ModelState) -> list[str]:
@@ -49,6 +48,6 @@ def _names_in_adapter(state: ModelState) -> list[str]:
         warnings.warn(
             f"{len(lost)} trained weights, such as {lost[0]}, are not part of the adapter and are NOT saved with it. "
             "List them in LoraConfig(modules_to_save=...), or keep them with save_model().",
-            stacklevel=5,
+            stacklevel=6,
         )
     return names

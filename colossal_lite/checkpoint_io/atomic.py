@@ -1,28 +1,16 @@
 """Replaces several files of a folder at one instant, and touches nothing else in it."""
 
 import errno
-import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from ..disk import flush, locked
+
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
-
-
-def flush(path: Path) -> None:
-    """Puts a file's bytes, or a folder's entries, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems can't sync a folder.
-        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.EOPNOTSUPP)):
-            raise
-    finally:
-        os.close(descriptor)
 
 
 class Staging:
@@ -79,9 +67,8 @@ def staging(folder: Path, label: str) -> Iterator[Staging]:
     """Also tidies up after earlier saves with this `label` that were killed."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, and this save needs a folder there. Choose another path.")
-    folder.mkdir(parents=True, exist_ok=True)
     prefix = f".saving-{label}~"
-    with _locked(folder):
+    with locked(folder, wait=True):
         for leftover in [entry for entry in folder.iterdir() if entry.name.startswith(prefix)]:
             _settle(folder, leftover)
         work = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
@@ -103,15 +90,3 @@ def _settle(folder: Path, work: Path) -> None:
                     link.unlink()
     flush(folder)
     shutil.rmtree(work)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        # Only processes that save to one folder at once need the lock, so a file system without locks is no error.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .. import shards
 from ..accelerator import get_accelerator
 from ..digest import partial_digest
+from ..distributed import shards
 from ..quantization.layers import QuantizedLinear
 from .gather import plain_values
 
@@ -71,20 +70,22 @@ def _same(first: str | None, second: str | None) -> bool:
 def _summed_over_shards(tensors: dict[str, Tensor], measure: Callable[[Tensor], Tensor]) -> dict[str, int]:
     device = get_accelerator().get_current_device()
     totals: dict[str, int] = {}
-    for group in dict.fromkeys(map(shards.shard_group, tensors.values())):
-        members = {name: tensor for name, tensor in tensors.items() if shards.shard_group(tensor) is group}
+    for groups, like in {shards.shard_groups(tensor): tensor for tensor in tensors.values()}.items():
+        members = {name: tensor for name, tensor in tensors.items() if shards.shard_groups(tensor) == groups}
         sums = torch.stack([measure(tensor).to(device) for tensor in members.values()])
-        if group is not None:
-            dist.all_reduce(sums, group=group)
-        totals |= zip(members, sums.tolist(), strict=True)
+        totals |= zip(members, shards.reduce_over_shards(sums, like).tolist(), strict=True)
     return totals
 
 
 def _first_value(tensor: Tensor) -> Tensor:
-    return shards.local(tensor)[: int(shards.local_rows(tensor).start == 0)].sum(dtype=torch.int64)
+    return shards.local(tensor)[: int(shards.first_element(tensor) == 0)].sum(dtype=torch.int64)
 
 
 def _local_digest(tensor: Tensor) -> Tensor:
-    values = plain_values(shards.local(tensor)).reshape(-1)
-    start = shards.local_rows(tensor).start * (tensor.numel() // len(tensor)) if tensor.ndim and len(values) else 0
-    return partial_digest(values, start)
+    part = plain_values(shards.local(tensor))
+    if part.shape[1:] == tensor.shape[1:]:
+        return partial_digest(part.reshape(-1), shards.first_element(tensor))
+    # Not one run of the whole. Zeros add nothing to a digest, so they fill the gaps.
+    padded = part.new_zeros(tensor.shape)
+    padded[shards.local_region(tensor)] = part
+    return partial_digest(padded.view(-1), 0)

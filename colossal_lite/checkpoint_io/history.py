@@ -3,20 +3,17 @@
 import os
 import re
 import secrets
-import time
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..peers import Peers
+from ..disk import flush
+from ..distributed.peers import Peers
 from . import slices
-from .atomic import flush
 from .files import DamagedFileError
 
 _COMMITTED = re.compile(r"step-(\d{8,})(?:\.(\d+))?")
 _UNFINISHED = ".unfinished-"
-# A network file system may take a moment to show another host's new folder.
-_VISIBILITY_WAIT_S = 5.0
 
 
 class Saved(NamedTuple):
@@ -35,27 +32,15 @@ def committed(root: Path) -> list[Saved]:
 
 def begin(root: Path, peers: Peers) -> Path:
     """A new folder that every rank can write to."""
-    folder = root / peers.gather(_UNFINISHED + secrets.token_hex(8))[0]
-    with peers.failing_together():
-        if peers.rank == 0:
-            root.mkdir(parents=True, exist_ok=True)
-            for leftover in list(root.glob(f"{_UNFINISHED}*")):
-                discard(leftover)
-            folder.mkdir()
-    deadline = time.monotonic() + _VISIBILITY_WAIT_S
-    while not (visible := root.is_dir() and folder.name in os.listdir(root)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    if not all(seen := peers.gather(visible)):
-        if peers.rank == 0:
-            discard(folder)
-        raise OSError(f"Rank {seen.index(False)} doesn't see what rank 0 writes to {root}. Use a shared folder.")
-    return folder
+    peers.on_rank_zero(lambda: [discard(leftover) for leftover in list(root.glob(f"{_UNFINISHED}*"))])
+    return peers.make_shared_folder(root, _UNFINISHED)
 
 
 def commit(folder: Path, step: int, keep_last: int | None) -> None:
     root, name = folder.parent, f"step-{step:08d}"
     taken = [int(m[2] or 0) for m in map(_COMMITTED.fullmatch, os.listdir(root)) if m and int(m[1]) == step]
     final = root / (f"{name}.{max(taken) + 1}" if taken else name)
+    flush(folder / slices.MANIFEST)
     flush(folder)
     folder.rename(final)
     flush(root)

@@ -1,4 +1,4 @@
-"""The save and load methods. They see only plain tensors and row shards, so one core serves every plugin."""
+"""The save and load methods. They see only plain tensors and their shards, so one core serves every plugin."""
 
 import operator
 import os
@@ -11,14 +11,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from ..distributed.peers import Peers
 from ..interface import OptimizerWrapper
-from ..peers import Peers
 from ..transforms.structure import is_peft_model
-from . import background, history, layout, model_files, optimizer_files, slices
+from . import history, model_files, optimizer_files, slices
 from .files import from_plain_data, plain_data, read_file
-from .gather import Entry
+from .gather import entry_of
 from .model_state import ModelState
+from .pending import PendingSaves
 from .training_state import Resumed, TrainingState
+from .writing import Destination, one_file
 
 PathLike = str | os.PathLike[str]
 
@@ -31,10 +33,11 @@ class CheckpointIO:
 
     #: Seconds that rank 0 waits for the others to make the same call.
     arrival_timeout = 60.0
+    # Whether ranks that hold the same part of a tensor are sure to have the same values, so that any may write it.
+    _replicas_agree = False
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
-        self._peers = Peers(process_group)
-        self._snapshots = background.Snapshots()
+        self._peers, self._pending = Peers(process_group), PendingSaves()
 
     def save_model(
         self,
@@ -49,17 +52,8 @@ class CheckpointIO:
     ) -> None:
         """Writes one file, or with `shard` a folder of files of about `size_per_shard` MB."""
         with self._begin("save_model", waits=not use_async).failing_together():
-            _check_layout(shard, gather_dtensor, prefix, size_per_shard)
-            save = model_files.prepare_save(
-                ModelState(model),
-                _path(checkpoint),
-                shard,
-                prefix,
-                size_per_shard,
-                use_safetensors,
-                use_async,
-                self._peers,
-            )
+            target = Destination(_path(checkpoint), shard, gather_dtensor, prefix, size_per_shard, use_async)
+            save = model_files.prepare_save(self._state_of(model), target, use_safetensors, self._peers)
         self._run(save, use_async)
 
     def load_model(
@@ -72,7 +66,7 @@ class CheckpointIO:
     ) -> None:
         """Takes a file, an index or a folder. Dense weights are quantized for layers that are."""
         peers = self._begin("load_model")
-        model_files.load(ModelState(model), _path(checkpoint), strict, peers)
+        model_files.load(self._state_of(model), _path(checkpoint), strict, peers)
 
     def save_optimizer(
         self,
@@ -87,10 +81,8 @@ class CheckpointIO:
         peers = self._begin("save_optimizer", waits=not use_async)
         state = optimizer.state_dict()
         with peers.failing_together():
-            _check_layout(shard, gather_dtensor, prefix, size_per_shard)
-            save = optimizer_files.prepare_save(
-                state, _path(checkpoint), shard, prefix, size_per_shard, use_async, peers
-            )
+            target = Destination(_path(checkpoint), shard, gather_dtensor, prefix, size_per_shard, use_async)
+            save = optimizer_files.prepare_save(state, target, peers)
         self._run(save, use_async)
 
     def load_optimizer(
@@ -103,7 +95,8 @@ class CheckpointIO:
         # It doesn't wait, so that it can follow asynchronous saves of the model and the optimizer.
         with self._begin("save_lr_scheduler", waits=False).failing_together():
             state = from_plain_data(plain_data(lr_scheduler.state_dict(), "The scheduler's state"))
-        layout.save_one_file(_path(checkpoint), Entry(0, lambda _: state), False, self._peers)
+            save = one_file(_path(checkpoint), entry_of(state, self._peers))
+        save(self._peers)
 
     def load_lr_scheduler(self, lr_scheduler: Any, checkpoint: PathLike) -> None:
         with self._begin("load_lr_scheduler").failing_together():
@@ -116,7 +109,7 @@ class CheckpointIO:
         from .adapters import save_adapter
 
         peers = self._begin("save_lora_as_pretrained")
-        save_adapter(_with_adapter(model), _path(checkpoint), use_safetensors, peers)
+        save_adapter(_with_adapter(self._state_of(model)), _path(checkpoint), use_safetensors, peers)
 
     def save_merged_as_pretrained(
         self, model: nn.Module, directory: PathLike, *, dtype: torch.dtype | None = None
@@ -125,7 +118,7 @@ class CheckpointIO:
         from .merge import save_merged
 
         peers = self._begin("save_merged_as_pretrained")
-        save_merged(_with_adapter(model), _path(directory), dtype, peers)
+        save_merged(_with_adapter(self._state_of(model)), _path(directory), dtype, peers)
 
     def save_checkpoint(
         self,
@@ -147,7 +140,7 @@ class CheckpointIO:
             step, folder = operator.index(step), _path(root)
             if step < 0 or (keep_last is not None and operator.index(keep_last) < 1):
                 raise ValueError(f"step must be 0 or more and keep_last 1 or more, got {step} and {keep_last}.")
-            state = TrainingState(model, optimizer, lr_scheduler, dataloader, peers)
+            state = TrainingState(self._state_of(model), optimizer, lr_scheduler, dataloader, peers)
         if len(steps := set(peers.gather_number(step))) > 1:
             raise ValueError(f"The ranks are saving different steps, {sorted(steps)}. Pass the same step on each.")
         description = {"step": step, "ranks": peers.size, **state.describe_base()}
@@ -155,19 +148,17 @@ class CheckpointIO:
         with peers.failing_together():
             tensors = state.collect(optimizer_state, extra)
             if use_async:
-                tensors = self._snapshots.take(tensors)
+                tensors = self._pending.snapshot(tensors)
 
         def save(channel: Peers) -> None:
             staged = history.begin(folder, channel)
             try:
-                slices.write_slices(staged, tensors, description, channel)
+                slices.write_slices(staged, tensors, description, self._replicas_agree, channel)
             except Exception:
                 if channel.rank == 0:
                     history.discard(staged)
                 raise
-            with channel.waiting_for_rank_zero():
-                if channel.rank == 0:
-                    history.commit(staged, step, keep_last)
+            channel.on_rank_zero(history.commit, staged, step, keep_last)
 
         self._run(save, use_async)
 
@@ -184,16 +175,21 @@ class CheckpointIO:
         """Restores the newest whole checkpoint, or that of `step`. Returns None if `root` has none."""
         peers = self._begin("load_checkpoint")
         found = history.newest_whole(_path(root), step, peers)
-        return found and TrainingState(model, optimizer, lr_scheduler, dataloader, peers).restore(*found)
+        if found is None:
+            return None
+        return TrainingState(self._state_of(model), optimizer, lr_scheduler, dataloader, peers).restore(*found)
 
     def wait_for_saves(self) -> None:
         """Waits for the disk, and raises what an asynchronous save raised."""
-        background.wait()
+        self._pending.wait()
+
+    def _state_of(self, model: nn.Module) -> ModelState:
+        return ModelState(model)
 
     def _begin(self, action: str, waits: bool = True) -> Peers:
         self._peers.roll_call(action, self.arrival_timeout)
         if waits:
-            background.wait()
+            self._pending.wait()
         return self._peers
 
     def _run(self, save: Callable[[Peers], None], use_async: bool) -> None:
@@ -203,7 +199,7 @@ class CheckpointIO:
         channel = Peers(self._peers.group, "background")
         # The group is made here: making one from two threads at once would mix up their names.
         _ = channel.side_group
-        background.submit(lambda: save(channel))
+        self._pending.submit(lambda: save(channel))
 
 
 class GeneralCheckpointIO(CheckpointIO):
@@ -218,17 +214,7 @@ def _path(path: PathLike) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _check_layout(shard: bool, gather_dtensor: bool, prefix: str | None, size_per_shard: float) -> None:
-    if not gather_dtensor:
-        raise ValueError("Portable files hold whole tensors. For each rank to write its own, use save_checkpoint().")
-    if prefix and not shard:
-        raise ValueError("prefix names the files in a folder. Pass shard=True, or put it in the file's name.")
-    if not size_per_shard > 0:
-        raise ValueError(f"size_per_shard is in MB and must be positive, got {size_per_shard}.")
-
-
-def _with_adapter(model: nn.Module) -> ModelState:
-    state = ModelState(model)
+def _with_adapter(state: ModelState) -> ModelState:
     if not is_peft_model(state.model):
         raise ValueError("This model has no adapter. Call enable_lora() before boost(), or use save_model().")
     return state

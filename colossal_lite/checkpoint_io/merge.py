@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._compat import slots, unsaved_buffers
-from ..peers import Peers
+from ..distributed.peers import Peers
+from ..quantization.convert import dense_linear
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_pretrained_model
-from .gather import Entry, entry_of, fetch_all
+from .gather import Entry, entry_of, joined
 from .model_files import prepare_folder
 from .model_state import ModelState, name_in_base
-
-_SHARD_MEGABYTES = 1024
+from .writing import Destination
 
 
 def save_merged(state: ModelState, folder: Path, dtype: torch.dtype | None, peers: Peers) -> None:
@@ -29,7 +29,7 @@ def save_merged(state: ModelState, folder: Path, dtype: torch.dtype | None, peer
         dtype = dtype or next(frozen, torch.float32)
         entries = dict(_Merger(dtype, peers).entries(base, ""))
         pretrained = base if is_pretrained_model(base) else None
-        save = prepare_folder(pretrained, entries, folder, None, _SHARD_MEGABYTES, use_safetensors=True, dtype=dtype)
+        save = prepare_folder(pretrained, entries, Destination(folder), use_safetensors=True, dtype=dtype)
     save(peers)
 
 
@@ -59,9 +59,8 @@ class _Merger:
     def _merged_entry(self, layer: Any, name: str, count: int) -> Entry:
         def fetch(channel: Peers) -> Tensor | None:
             tensors = (*layer.parameters(), *layer.buffers())
-            whole = fetch_all({tensor: entry_of(tensor, channel) for tensor in tensors}, channel)
-            with channel.waiting_for_rank_zero():
-                return _merged_tensor(layer, name, whole).to(self._dtype).contiguous() if channel.rank == 0 else None
+            whole = joined({tensor: entry_of(tensor, channel) for tensor in tensors}).fetch(channel)
+            return channel.on_rank_zero(lambda: _merged_tensor(layer, name, whole).to(self._dtype).contiguous())
 
         return Entry(count * self._dtype.itemsize, fetch)
 
@@ -90,7 +89,7 @@ def _merged_tensor(layer: nn.Module, name: str, whole: dict[Tensor, Tensor]) -> 
 
 
 def _dense_copy(module: nn.Module, whole: dict[Tensor, Tensor]) -> Any:
-    def widened(tensor: Tensor | None) -> Any:
+    def upcast(tensor: Tensor | None) -> Any:
         if tensor is None:
             return None
         values = whole[tensor].to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
@@ -98,20 +97,15 @@ def _dense_copy(module: nn.Module, whole: dict[Tensor, Tensor]) -> Any:
 
     if isinstance(module, QuantizedLinear):
         codes, scales = (whole[getattr(module, name)] for name in (module.codes_name, module.scales_name))
-        dense = nn.Linear(module.in_features, module.out_features, device="meta")
-        dense.weight, dense.bias = (
-            nn.Parameter(module.format.decode(codes, scales, torch.float32)),
-            widened(module.bias),
-        )
-        return dense
+        return dense_linear(module.format.decode(codes, scales, torch.float32), upcast(module.bias))
     duplicate: Any = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule)))
-    # Hooks and wrapped methods belong to the live module.
+    # Hooks and patches belong to the live module.
     for key, value in module.__dict__.items():
         if key != "forward":
             is_container = isinstance(value, dict | list)
             duplicate.__dict__[key] = (type(value)() if "hooks" in key else copy.copy(value)) if is_container else value
     parameters, buffers, children = slots(duplicate)
     for tensors in (parameters, buffers):
-        tensors |= {name: widened(tensor) for name, tensor in tensors.items()}
+        tensors |= {name: upcast(tensor) for name, tensor in tensors.items()}
     children |= {name: _dense_copy(child, whole) for name, child in children.items() if child is not None}
     return duplicate

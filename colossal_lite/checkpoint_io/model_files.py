@@ -2,66 +2,41 @@
 
 import copy
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import shards
 from ..accelerator import get_accelerator
-from ..peers import Peers
+from ..distributed import shards
+from ..distributed.peers import Peers
 from ..quantization.convert import quantized_layers
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_peft_model, is_pretrained_model
 from . import layout, nf4_tensors
-from .files import read_file
-from .gather import Entry, entry_of, fetch_all
+from .gather import Entry, entry_of, joined
 from .model_state import PEFT_PREFIX, ModelState, describe_mismatch, is_adapter_weight, name_in_base
+from .writing import Destination, Save, one_file
 
-Save = Callable[[Peers], None]
 
-
-def prepare_save(
-    state: ModelState,
-    path: Path,
-    shard: bool,
-    prefix: str | None,
-    megabytes: float,
-    use_safetensors: bool,
-    snapshot: bool,
-    peers: Peers,
-) -> Save:
+def prepare_save(state: ModelState, target: Destination, use_safetensors: bool, peers: Peers) -> Save:
     first_names = state.first_names()
-    distinct = {name: entry_of(state.values[name], peers, snapshot) for name in dict.fromkeys(first_names.values())}
+    distinct = {name: entry_of(state.values[name], peers, target.use_async) for name in set(first_names.values())}
     entries = {name: distinct[first] for name, first in first_names.items()}
-    if not shard:
-        content = Entry(0, lambda channel: fetch_all(entries, channel))
-        return lambda channel: layout.save_one_file(
-            path, content, use_safetensors or path.suffix == ".safetensors", channel
-        )
+    if not target.shard:
+        return one_file(target.path, joined(entries), use_safetensors or target.path.suffix == ".safetensors")
     # With a config beside codes or adapter keys, from_pretrained would open the folder and make up the weights.
     opens_as_pretrained = is_pretrained_model(state.model) and not quantized_layers(state.model)
-    return prepare_folder(
-        state.model if opens_as_pretrained else None, entries, path, prefix, megabytes, use_safetensors
-    )
+    return prepare_folder(state.model if opens_as_pretrained else None, entries, target, use_safetensors)
 
 
 def prepare_folder(
-    pretrained: Any,
-    entries: dict[str, Entry],
-    folder: Path,
-    prefix: str | None,
-    megabytes: float,
-    use_safetensors: bool,
-    dtype: torch.dtype | None = None,
+    pretrained: Any, entries: dict[str, Entry], target: Destination, use_safetensors: bool, dtype: Any = None
 ) -> Save:
     """Given the Hugging Face model that `entries` describe, also writes what `from_pretrained` needs."""
-    candidates = layout.model_names(prefix)
-    names = candidates[not use_safetensors]
-    for single in (folder / (other.stem + other.suffix) for other in candidates[: 2 - use_safetensors]):
-        if not prefix and single.exists():
+    formats = layout.model_names(target.tag)
+    for single in (target.path / (names.stem + names.suffix) for names in formats[: 2 - use_safetensors]):
+        if not target.prefix and single.exists():
             raise FileExistsError(f"{single} would be loaded in place of this save. Move it, or choose another folder.")
     configs = []
     if pretrained is not None:
@@ -76,29 +51,23 @@ def prepare_folder(
             config.tie_word_embeddings = False
         configs = [config, *([copy.deepcopy(pretrained.generation_config)] if pretrained.can_generate() else [])]
 
-    def write_configs(staged: Path) -> dict[str, Any]:
+    def write_configs(staged: Path) -> None:
         for config, name in zip(configs, ("config.json", "generation_config.json"), strict=False):
             config.to_json_file(staged / name)
-        return {}
 
-    return lambda channel: layout.save_shards(folder, names, entries, megabytes, channel, write_configs, candidates)
+    return target.in_shards("model", formats if use_safetensors else formats[::-1], entries, write_configs)
 
 
 def load(state: ModelState, path: Path, strict: bool, peers: Peers) -> None:
     """Checks everything before it changes anything. One file is open at a time."""
     with peers.failing_together():
         source = layout.locate(path, layout.model_names())
-        files = layout.listed_files(source)
-        shapes: dict[str, Any] = {}
-        for position, (file, promised) in enumerate(files.items()):
-            content = read_file(file, verify=position % peers.size == peers.rank)
-            layout.require_promised(file, content, promised)
-            shapes |= {key: getattr(value, "shape", None) for key, value in content.items()}
-            del content
+        files = layout.contents(source, checked_by=peers)
+        shapes = {key: getattr(content[key], "shape", None) for _, content in files for key in content}
         targets = _match(state, shapes, strict, source)
     indirect = {}
-    for file in files:
-        for key, value in read_file(file, verify=False).items():
+    for _, content in layout.contents(source, checked_by=None):
+        for key, value in content.items():
             for target in targets.get(key, ()):
                 if isinstance(target, QuantizedLinear):
                     _quantize_into(target, value)
@@ -113,7 +82,8 @@ def load(state: ModelState, path: Path, strict: bool, peers: Peers) -> None:
 def _match(state: ModelState, shapes: dict[str, Any], strict: bool, source: Path) -> dict[str, list[Any]]:
     """For each key of the files, the names of the tensors that it fills, or the layer that quantizes it."""
     holds_base = is_peft_model(state.model) and not any(str(key).startswith(PEFT_PREFIX) for key in shapes)
-    keeps_trained_copies = getattr(state.model, "_adapter_is_pretrained", False)
+    adapters = getattr(state.model, "peft_config", {}).values()
+    keeps_trained_copies = any(getattr(getattr(c, "runtime_config", None), "is_pretrained", False) for c in adapters)
     # A Hugging Face checkpoint may have been saved from the model without its head.
     body = f"{getattr(state.model, 'base_model_prefix', '')}."
 
@@ -170,14 +140,13 @@ def _copy_into(tensor: Tensor, values: Tensor) -> None:
     if nf4_tensors.is_nf4(tensor):
         nf4_tensors.load_dense(tensor, values)
     else:
-        shards.local(tensor).copy_(values[shards.local_rows(tensor)] if tensor.ndim else values)
+        shards.local(tensor).copy_(values[shards.local_region(tensor)])
 
 
 def _quantize_into(layer: QuantizedLinear, weight: Tensor) -> None:
     weight = weight.T if layer.replaces_transposed else weight
     codes, scales = (getattr(layer, name) for name in (layer.codes_name, layer.scales_name))
-    *parts, layer.origin = layer.format.encode(
-        weight, get_accelerator().get_current_device(), shards.shard_group(codes)
-    )
+    device = get_accelerator().get_current_device()
+    *parts, layer.origin = layer.format.encode(weight, device, *shards.shard_groups(codes))
     for stored, part in zip((codes, scales), parts, strict=True):
         shards.local(stored).copy_(part)

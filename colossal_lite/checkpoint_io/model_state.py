@@ -15,10 +15,7 @@ _ADAPTER_PART = re.compile(r"\.(lora_[A-Za-z_]+|trainable_tokens_\w+)\.")
 
 class ModelState:
     def __init__(self, model: nn.Module) -> None:
-        self.wrapper = find_wrapper(model)
-        if self.wrapper is not None:
-            self.wrapper._reshard()
-        self.model = unwrap_model(model)
+        self.wrapper, self.model = find_wrapper(model), unwrap_model(model)
         self.values: dict[str, Any] = self.model.state_dict(keep_vars=True)
         self.buffers = {id(buffer) for buffer in self.model.buffers()}
         self._live = self.buffers | {id(parameter) for parameter in self.model.parameters()}

@@ -1,19 +1,19 @@
 """An optimizer and a scheduler as portable files, with the state keyed by each parameter's position."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import shards
 from .._compat import last_rates
+from ..distributed import shards
+from ..distributed.peers import Peers
 from ..interface.optimizer import parameters_of
-from ..peers import Peers
 from . import layout
 from .files import from_plain_data, plain_data, read_file, write_file
-from .gather import Entry, entry_of_all, fetch_all
+from .gather import entry_of, joined
+from .writing import Destination, Save, one_file
 
 # These choose a kernel for this run's devices and layout, and say nothing about the training.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -50,35 +50,31 @@ def fit_groups(optimizer: Optimizer, saved: list[dict[str, Any]], source: Path) 
     ]
 
 
-def prepare_save(
-    state: dict[str, Any], path: Path, shard: bool, prefix: str | None, megabytes: float, snapshot: bool, peers: Peers
-) -> Callable[[Peers], None]:
-    entries = {index: entry_of_all(values, peers, snapshot) for index, values in sorted(state["state"].items())}
+def prepare_save(state: dict[str, Any], target: Destination, peers: Peers) -> Save:
+    entries = {
+        index: joined({key: entry_of(value, peers, target.use_async) for key, value in values.items()})
+        for index, values in sorted(state["state"].items())
+    }
     groups = from_plain_data(plain_data(state["param_groups"], "The optimizer's param_groups"))
-    if not shard:
-        content = Entry(0, lambda channel: {"state": fetch_all(entries, channel), "param_groups": groups})
-        return lambda channel: layout.save_one_file(path, content, False, channel)
-    names = layout.optimizer_names(prefix)
+    if not target.shard:
+        return one_file(target.path, joined({"state": joined(entries), "param_groups": entry_of(groups, peers)}))
 
     def write_groups(staged: Path) -> dict[str, Any]:
-        write_file(staged / names.groups, groups, use_safetensors=False)
-        return {"param_groups": names.groups}
+        write_file(staged / (name := f"pytorch_optim_group{target.tag}.bin"), groups, use_safetensors=False)
+        return {"param_groups": name}
 
-    return lambda channel: layout.save_shards(path, names, entries, megabytes, channel, write_groups)
+    return target.in_shards("optimizer", layout.optimizer_names(target.tag), entries, write_groups)
 
 
 def load(optimizer: Optimizer, path: Path, peers: Peers) -> None:
     with peers.failing_together():
-        source = layout.locate(path, (layout.optimizer_names(),))
-        files = layout.listed_files(source)
+        source = layout.locate(path, layout.optimizer_names())
         is_index = source.suffix == ".json"
         groups = fit_groups(optimizer, _read_groups(source, is_index), source)
         positions = [position for group in groups for position in group["params"]]
         parameters = dict(zip(positions, parameters_of(optimizer), strict=True))
         state = {}
-        for number, (file, promised) in enumerate(files.items()):
-            content = read_file(file, verify=is_index and number % peers.size == peers.rank)
-            layout.require_promised(file, content, promised)
+        for file, content in layout.contents(source, checked_by=peers if is_index else None):
             for position, values in (content if is_index else content["state"]).items():
                 if position not in parameters:
                     raise ValueError(f"{file} has state for parameter {position!r}, which is in none of its groups.")

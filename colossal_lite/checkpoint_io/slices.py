@@ -1,28 +1,24 @@
-"""Storage for torch.distributed.checkpoint: a file of raw bytes a rank, and a JSON manifest with checksums.
+"""A checkpoint's storage: a file of raw bytes a rank, and a JSON manifest with each slice's place and the checksums.
 
-torch plans who writes and reads which slice. Its own storage isn't used, because that unpickles its metadata.
+Not torch.distributed.checkpoint's, which unpickles its metadata.
 """
 
 import json
 import math
-import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
-from ..peers import Peers
+from ..disk import flush
+from ..distributed import shards
+from ..distributed.peers import Peers
 from .files import DamagedFileError, raw_bytes
+from .gather import NEEDS_EVERY_RANK
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -30,24 +26,76 @@ DATA_FILES = "rank-[0-9][0-9][0-9][0-9][0-9].data"
 _READ_SIZE = 1 << 20
 
 
-def write_slices(folder: Path, tensors: dict[str, Tensor], description: dict[str, Any], peers: Peers) -> None:
-    """Every rank writes its part; rank 0 then writes the manifest. An error on one rank is raised on all."""
-    planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _plain_errors():
-        dcp.save(
-            tensors,
-            storage_writer=_Writer(folder, description),
-            planner=planner,
-            process_group=peers.side_group,
-            no_dist=peers.size == 1,
-        )
+def write_slices(folder: Path, tensors: dict[str, Tensor], about: dict[str, Any], share: bool, peers: Peers) -> None:
+    """Every rank writes its part; rank 0 then writes the manifest. An error on one rank is raised on all.
+
+    A slice that several ranks hold is written by the first, or with `share` by the one that has the least to write.
+    """
+    with peers.failing_together():
+        held = {key: (tensor.dtype, tensor.shape, shards.local_region(tensor)) for key, tensor in tensors.items()}
+    listed, name, digest = _plan(peers.gather(held), share), _file_of(peers.rank), xxhash.xxh3_64()
+    with peers.failing_together():
+        with (folder / name).open("wb") as file:
+            own = {piece["at"]: key for key in listed for piece in listed[key]["slices"] if piece["file"] == name}
+            for _, key in sorted(own.items()):
+                content = raw_bytes(shards.local(tensors[key]).cpu().contiguous())
+                digest.update(content)
+                file.write(content)
+        flush(folder / name)
+        summary = {"size": (folder / name).stat().st_size, "xxh3": digest.hexdigest()}
+    manifest = {"format": FORMAT, **about, "files": dict(peers.gather((name, summary))), "tensors": listed}
+    peers.on_rank_zero((folder / MANIFEST).write_bytes, _sealed(manifest))
+
+
+def _plan(held_by_rank: list[dict[str, Any]], share: bool) -> dict[str, Any]:
+    """The manifest's `tensors`. Every rank works out the same."""
+    listed: dict[str, Any] = {}
+    holders, written = defaultdict(list), [0] * len(held_by_rank)
+    for rank, held in enumerate(held_by_rank):
+        for key, (dtype, shape, region) in held.items():
+            listed.setdefault(key, {"dtype": str(dtype).removeprefix("torch."), "shape": list(shape), "slices": []})
+            sizes = tuple(part.stop - part.start for part in region)
+            holders[key, tuple(part.start for part in region), sizes, math.prod(sizes) * dtype.itemsize].append(rank)
+    for (key, offset, sizes, size), ranks in holders.items():
+        if size:
+            rank = min(ranks, key=written.__getitem__) if share else ranks[0]
+            piece = {"offset": offset, "shape": sizes, "file": _file_of(rank), "at": written[rank]}
+            listed[key]["slices"].append(piece)
+            written[rank] += size
+    if not all(map(_is_covered, listed.values())):
+        raise ValueError(NEEDS_EVERY_RANK)
+    return listed
 
 
 def read_slices(folder: Path, manifest: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Fills this rank's part of each of `tensors`, without the other ranks."""
-    planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _plain_errors():
-        dcp.load(tensors, storage_reader=_Reader(folder, manifest, tensors), planner=planner, no_dist=True)
+    for key, tensor in tensors.items():
+        if not _is_covered(manifest["tensors"][key]):
+            raise DamagedFileError(f"{folder / MANIFEST} lists only a part of {key}")
+        dtype, region = shape_and_dtype(manifest, key)[1], shards.local_region(tensor)
+        for piece in manifest["tensors"][key]["slices"]:
+            stored = shards.region_at(piece["offset"], piece["shape"])
+            overlap = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(stored, region, strict=True)]
+            if all(overlap):
+                target = shards.local(tensor)[tuple(_within(region, overlap))]
+                _read_into(target, folder / piece["file"], piece, dtype, list(_within(stored, overlap)))
+
+
+def _within(region: shards.Region, overlap: list[range]) -> Iterator[slice]:
+    return (slice(part.start - at.start, part.stop - at.start) for part, at in zip(overlap, region, strict=True))
+
+
+def _read_into(target: Tensor, path: Path, piece: dict[str, Any], dtype: torch.dtype, wanted: list[slice]) -> None:
+    """Reads the rows of the slice that `wanted` touches, which are one run of bytes."""
+    shape = torch.Size([*target.shape[:1], *piece["shape"][1:]])
+    is_direct = target.is_cpu and target.is_contiguous() and (target.dtype, target.shape) == (dtype, shape)
+    rows = target if is_direct else torch.empty(shape, dtype=dtype, device="cpu")
+    with path.open("rb") as file:
+        file.seek(piece["at"] + (wanted[0].start * shape[1:].numel() * dtype.itemsize if wanted else 0))
+        if file.readinto(raw_bytes(rows)) != rows.nbytes:
+            raise DamagedFileError(f"{path} ends inside a tensor")
+    if not is_direct:
+        target.copy_(rows[(slice(None), *wanted[1:])[: rows.ndim]])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -99,119 +147,9 @@ def _sealed(manifest: Any) -> bytes:
     return b'{"xxh3":"%s","checkpoint":%s}' % (xxhash.xxh3_64_hexdigest(body).encode(), body)
 
 
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """torch wraps the cause in an error that `except Exception` doesn't catch."""
-    try:
-        # Not undone afterwards: catch_warnings() isn't safe in the thread of an asynchronous save.
-        warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
-        yield
-    except dcp.CheckpointException as failure:
-        rank, (cause, _) = min(failure.failures.items(), key=lambda item: item[0])
-        cause.add_note(f"This happened on rank {rank}.")
-        raise cause from None
+def _file_of(rank: int) -> str:
+    return f"rank-{rank:05d}.data"
 
 
-def _done(result: Any) -> Future:
-    future: Future = Future()
-    future.set_result(result)
-    return future
-
-
-class _Storage:
-    """The parts of torch's two interfaces that have nothing to do here."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
-
-    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return True
-
-
-class _Writer(_Storage, dcp.StorageWriter):
-    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
-        self._folder, self._description = folder, description
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._name = f"rank-{kwargs['rank']:05d}.data"
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        digest, results = xxhash.xxh3_64(), []
-        with (self._folder / self._name).open("wb") as file:
-            for item in plan.items:
-                content = raw_bytes(planner.resolve_data(item).detach().cpu().contiguous())  # type: ignore[union-attr]
-                results.append(WriteResult(item.index, len(content), {"file": self._name, "at": file.tell()}))
-                digest.update(content)
-                file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-            summary = {"size": file.tell(), "xxh3": digest.hexdigest()}
-        return _done([*results, WriteResult(None, 0, {self._name: summary})])  # type: ignore[arg-type]
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        # If the process group is gone, torch carries on as though each rank were the only one.
-        if len(results) != self._description["ranks"]:
-            raise RuntimeError("The process group was destroyed during a save, so it was not committed.")
-        files = {name: summary for written in results for name, summary in written[-1].storage_data.items()}
-        places = {(r.index.fqn, r.index.offset): r.storage_data for written in results for r in written[:-1]}
-        tensors = {}
-        for key, stored in metadata.state_dict_metadata.items():
-            if isinstance(stored, dcp.TensorStorageMetadata):
-                slices = [
-                    {"offset": list(chunk.offsets), "shape": list(chunk.sizes), **places[key, chunk.offsets]}
-                    for chunk in stored.chunks
-                    if math.prod(chunk.sizes)
-                ]
-                dtype = str(stored.properties.dtype).removeprefix("torch.")
-                tensors[key] = {"dtype": dtype, "shape": list(stored.size), "slices": slices}
-        with (self._folder / MANIFEST).open("wb") as file:
-            file.write(_sealed({"format": FORMAT, **self._description, "files": files, "tensors": tensors}))
-            file.flush()
-            os.fsync(file.fileno())
-
-
-class _Reader(_Storage, dcp.StorageReader):
-    def __init__(self, folder: Path, manifest: dict[str, Any], keys: Any) -> None:
-        self._folder, self._manifest, self._keys = folder, manifest, keys
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        stored: dict[str, Any] = {}
-        for key in self._keys:
-            shape, dtype = shape_and_dtype(self._manifest, key)
-            slices = self._manifest["tensors"][key]["slices"]
-            if sum(math.prod(piece["shape"]) for piece in slices) != shape.numel():
-                raise DamagedFileError(f"{self._folder / MANIFEST} lists only a part of {key}")
-            chunks = [ChunkStorageMetadata(torch.Size(piece["offset"]), torch.Size(piece["shape"])) for piece in slices]
-            stored[key] = dcp.TensorStorageMetadata(TensorProperties(dtype), shape, chunks)
-        return dcp.Metadata(stored)
-
-    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        by_file = defaultdict(list)
-        for item in (item for item in plan.items if math.prod(item.lengths)):
-            piece = self._manifest["tensors"][item.storage_index.fqn]["slices"][item.storage_index.index]
-            by_file[piece["file"]].append((piece["at"], item))
-        for name, items in by_file.items():
-            with (self._folder / name).open("rb") as file:
-                for at, item in sorted(items, key=lambda pair: pair[0]):
-                    _, dtype = shape_and_dtype(self._manifest, item.storage_index.fqn)
-                    target = planner.resolve_tensor(item).detach()
-                    is_direct = target.is_cpu and target.dtype == dtype and target.is_contiguous()
-                    values = target if is_direct else torch.empty(item.lengths, dtype=dtype, device="cpu")
-                    # Slices are whole rows, so any overlap of two is one run of bytes.
-                    first_row = item.storage_offsets[0] if item.storage_offsets else 0
-                    file.seek(at + first_row * math.prod(item.lengths[1:]) * dtype.itemsize)
-                    if file.readinto(raw_bytes(values)) != values.nbytes:
-                        raise DamagedFileError(f"{self._folder / name} ends inside {item.storage_index.fqn}")
-                    if not is_direct:
-                        target.copy_(values)
-        return _done(None)
+def _is_covered(entry: dict[str, Any]) -> bool:
+    return sum(math.prod(piece["shape"]) for piece in entry["slices"]) == math.prod(entry["shape"])

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from .. import shards
 from ..accelerator import get_accelerator
+from ..distributed import shards
+from ..distributed.peers import Peers
 from ..interface.optimizer import OptimizerWrapper, parameters_of
-from ..interface.precision import Precision
-from ..peers import Peers
 from ..quantization.convert import quantized_layers
 from ..transforms.structure import is_peft_model
 from . import nf4_tensors, slices
@@ -32,17 +30,13 @@ class Resumed:
 
 
 class TrainingState:
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, scheduler: Any, loader: Any, peers: Peers
-    ) -> None:
+    def __init__(self, state: ModelState, optimizer: Any, scheduler: Any, loader: Any, peers: Peers) -> None:
         if loader is not None and not hasattr(loader, "load_state_dict"):
             raise TypeError("This dataloader can't save its place. Make it with booster.plugin.prepare_dataloader().")
-        self._state, self._scheduler, self._loader, self._peers = ModelState(model), scheduler, loader, peers
+        self._state, self._scheduler, self._loader, self._peers = state, scheduler, loader, peers
         self._optimizer = optimizer.unwrap() if isinstance(optimizer, OptimizerWrapper) else optimizer
-        self._precision: Precision | None = getattr(
-            optimizer if self._state.wrapper is None else self._state.wrapper, "_precision", None
-        )
-        self._fp8 = getattr(self._state.wrapper, "fp8_state", None)
+        self._precision = getattr(optimizer if state.wrapper is None else state.wrapper, "_precision", None)
+        self._fp8: Any = getattr(state.wrapper, "fp8_state", None)
         known: dict[Tensor, str] = {parameter: name for name, parameter in self._state.model.named_parameters()}
         self._parameters = [] if self._optimizer is None else parameters_of(self._optimizer)
         self._names = [known.get(parameter, f"#{index}") for index, parameter in enumerate(self._parameters)]
@@ -141,24 +135,17 @@ class TrainingState:
         return Resumed(manifest["step"], extra)
 
     def _check_model(self, folder: Path, manifest: dict[str, Any]) -> None:
-        saved = {
-            key.removeprefix("model/"): tuple(t["shape"])
-            for key, t in manifest["tensors"].items()
-            if key.startswith("model/")
-        }
+        listed = manifest["tensors"]
+        saved = {key.removeprefix("model/"): tuple(listed[key]["shape"]) for key in listed if key.startswith("model/")}
         shapes = {name: tuple(value.shape) for name, value in self._stored.items()}
         misshapen = [f"{n} is {saved[n]} there and {s} here" for n, s in shapes.items() if saved.get(n, s) != s]
-        if problems := describe_mismatch(
-            [n for n in shapes if n not in saved], [n for n in saved if n not in shapes], misshapen
-        ):
+        missing, extra = [name for name in shapes if name not in saved], [name for name in saved if name not in shapes]
+        if problems := describe_mismatch(missing, extra, misshapen):
             raise RuntimeError(f"{folder} doesn't fit the model. {problems}")
 
     def _check_rest(self, folder: Path, run: dict[str, Any], own: dict[str, Any]) -> None:
-        for name, given in (
-            ("optimizer", self._optimizer),
-            ("lr_scheduler", self._scheduler),
-            ("dataloader", self._loader),
-        ):
+        parts = {"optimizer": self._optimizer, "lr_scheduler": self._scheduler, "dataloader": self._loader}
+        for name, given in parts.items():
             if given is not None and name not in run | own:
                 raise ValueError(f"{folder} was saved without the {name}. Leave that argument out to load the rest.")
         if self._optimizer is not None:
@@ -177,7 +164,7 @@ class TrainingState:
         self, manifest: dict[str, Any], run: dict[str, Any], tensors: dict[str, Tensor]
     ) -> dict[int, dict[str, Any]]:
         """Adds the optimizer's tensors, still unfilled, to `tensors`, and returns them as its `state`."""
-        state, live = run["optimizer"]["state"], self._optimizer.state  # type: ignore[union-attr]
+        state, live = run["optimizer"]["state"], self._optimizer.state
         for key in (key for key in manifest["tensors"] if key.startswith("optimizer/")):
             _, index, name = key.split("/", 2)
             parameter, (shape, dtype) = self._parameters[int(index)], slices.shape_and_dtype(manifest, key)
@@ -192,10 +179,10 @@ class TrainingState:
 
     def _restore_residuals(self, residuals: dict[str, Tensor]) -> None:
         try:
-            self._fp8.load_state_dict(residuals)  # type: ignore[union-attr]
+            self._fp8.load_state_dict(residuals)
         except ValueError:
             # Another plugin cuts them differently. They are one step's rounding errors, and start again from zero.
-            self._fp8.load_state_dict({})  # type: ignore[union-attr]
+            self._fp8.load_state_dict({})
 
 
 def _check_base(folder: Path, manifest: dict[str, Any], here: dict[str, Any], saved_on_gpu: bool) -> None:

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from .. import __version__
-from ..finetune.errors import UserError, printable
+from ..errors import UserError, printable
 from .doctor import doctor
 from .finetune import finetune
 from .inspect import inspect

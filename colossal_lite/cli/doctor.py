@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ..finetune.errors import printable
+from ..errors import printable
 
 _NAME_WIDTH = 28
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from ..finetune.data.records import Records
-from ..finetune.data.report import describe_records, describe_samples
-from ..finetune.errors import UserError, printable
+from ..data.records import Records
+from ..data.report import describe_records, describe_samples
+from ..errors import UserError, printable
 
 _UNESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # JSON allows these raw; terminals obey them.
 
@@ -43,7 +43,7 @@ def inspect(
     elif model is None:
         print(printable(describe_records(records)))
     else:
-        from ..finetune.data.samples import load_tokenizer, tokenize
+        from ..data.samples import load_tokenizer, tokenize
 
         tokenizer = load_tokenizer(model)
         samples = tokenize(records, tokenizer, max_length or sys.maxsize)

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from ..finetune.errors import UserError, printable
+from ..errors import UserError, printable
 from ..finetune.settings import Settings
 
 _MOST = 1 << 16
@@ -18,7 +18,7 @@ def plan(
     model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A causal language model. Only its config is read.")],
     gpu_memory: Annotated[str, Option(metavar="SIZE", help="Of one GPU, such as 24GB. GB is read as GiB.")],
     gpus: Annotated[int, Option(min=1, max=_MOST, help="GPUs, one a rank.")] = 1,
-    seq_len: Annotated[
+    max_length: Annotated[
         int | None,
         Option("--seq-len", "--max-length", min=2, max=1 << 24, help="Tokens a sample; 2048, or the model's limit."),
     ] = None,
@@ -36,20 +36,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Estimate each GPU's memory and traffic for every way to fine-tune a model, and print the command to run."""
+    job = Settings(**{name: value for name, value in locals().items() if name in Settings.__annotations__})
     memory = parse_size(gpu_memory)
-    job = Settings(
-        model,
-        data,
-        output,
-        max_length=seq_len,
-        batch_size=batch_size,
-        micro_tokens=micro_tokens,
-        full=full,
-        lora_rank=lora_rank,
-        lora_targets=lora_targets,
-        optimizer=optimizer,
-        precision=precision,
-    )
     job.completed()
     from ..planning import report
     from ..planning.plan import make_plan

@@ -52,7 +52,7 @@ CHECKS = [
     Check("fast path: norms", fast_paths.norms, _VERSIONS),
     Check("fast path: packing", fast_paths.packing, _VERSIONS),
     Check("fast path: attention", fast_paths.attention, _VERSIONS),
-    Check("fast path: CPU rings", fast_paths.rings, _VERSIONS),
+    Check("fast path: CPU rings", fast_paths.cpu_rings, _VERSIONS),
     Check("fast path: FP8 kernels", fast_paths.fp8_kernels, _VERSIONS),
     Check("matrix products", machine.matrix_speed, "Stop other programs on the device."),
     Check("link bandwidth", machine.link_bandwidth, _LINK),

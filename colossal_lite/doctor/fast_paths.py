@@ -6,8 +6,8 @@ import torch
 
 from .. import Booster
 from ..accelerator import get_accelerator, native_dtypes
-from ..plugins import TorchDDPPlugin, fsdp_ring
-from ..quantization.fp8 import codec
+from ..comm import codec, rings
+from ..plugins import TorchDDPPlugin
 from .outcomes import Skipped
 from .tiny import llama, own_batch, with_lora
 
@@ -45,7 +45,7 @@ def loss() -> str:
 def norms() -> str:
     is_fp32 = native_dtypes()[0] == torch.float32
     why_not = "In fp32 there are no copies to save" if is_fp32 else _UNRECOGNIZED.format("transformers")
-    return _on_if("_RMSNorm" in _backward_functions(), "RMS norms keep no fp32 copies", why_not)
+    return _on_if("RMSNorm" in _backward_functions(), "RMS norms keep no fp32 copies", why_not)
 
 
 def packing() -> str:
@@ -64,8 +64,8 @@ def attention() -> str:
     return _on_if(bool(kernel), kernel, "This build of torch has no fused kernel for the device: memory is quadratic")
 
 
-def rings() -> str:
-    is_on = fsdp_ring.suits(get_accelerator().name, None)
+def cpu_rings() -> str:
+    is_on = rings.suits(None)
     return _on_if(is_on, "FSDP gathers and reduces in its own buffers", "They are for CPU ranks; GPUs use torch's own")
 
 

@@ -15,8 +15,7 @@ from packaging.version import Version
 from .. import __version__
 from .._compat import all_gather_single, reduce_scatter_single
 from ..accelerator import driver_version, get_accelerator, native_dtypes, require_usable_gpus
-from ..cluster import host_identity
-from ..peers import Peers
+from ..distributed.peers import Peers
 from .outcomes import Mismatch, Skipped
 
 _REQUIRED = ("torch", "transformers", "peft", "bitsandbytes", "accelerate", "safetensors", "numpy")
@@ -77,7 +76,7 @@ def backend() -> str:
     reduce_scatter_single(scattered, summed.clone())
     dist.all_reduce(summed)
     all_gather_single(gathered, counting[rank, None].clone())
-    hosts, listings = zip(*Peers(dist.group.WORLD).gather((host_identity(), _listing())), strict=True)
+    hosts, listings = Peers.world().hosts(), Peers.world().gather(_listing())
     expected = counting * (ranks * (ranks + 1) // 2)
     if not all(map(torch.equal, (summed, gathered, scattered[0]), (expected, counting, expected[rank]))):
         raise Mismatch("The collectives give wrong numbers")
@@ -94,7 +93,7 @@ def _seconds_a_call(work: Callable[[], object]) -> float:
         for _ in range(calls):
             work()
         get_accelerator().synchronize()
-        return max(Peers(dist.group.WORLD).gather(time.perf_counter() - started)) / calls
+        return max(Peers.world().gather(time.perf_counter() - started)) / calls
 
     timed(1)
     return timed(max(int(_TIMED_SECONDS / timed(1)), 1))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..accelerator import get_accelerator, native_dtypes
+from ..comm.codec import Codec
 from ..quantization import BnbQuantizationConfig, quantize_model
-from ..quantization.fp8.codec import Codec, Scratch
 from .outcomes import relative_error, within
 
 # A row isn't a whole number of blocks, which some kernels have got wrong.
@@ -68,13 +68,13 @@ def fp8_codec() -> str:
     torch.manual_seed(0)
     device, errors = get_accelerator().get_current_device(), {}
     for name, dtype in (("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
-        codec, scratch = Codec(name), Scratch(device)
+        codec = Codec(name)
         blocks = torch.randn(64, codec.block_size) * torch.logspace(-3, 3, 64)[:, None]
         scales = blocks.abs().amax(1, keepdim=True) / torch.finfo(dtype).max
         values = blocks.flatten().to(device)
         message = torch.empty(codec.message_size(len(values)), dtype=torch.uint8, device=device)
-        codec.encode(values, message, scratch)
-        codec.decode(message, decoded := torch.empty_like(values), scratch)
+        codec.encode(values, message)
+        codec.decode(message, decoded := torch.empty_like(values))
         # The two round a tie differently. Values that weren't rounded at all would be off by 0.026 or more.
         expected = (blocks / scales).to(dtype).float()
         errors[name] = (relative_error(decoded.cpu().view_as(blocks) / scales, expected), 0.02)

@@ -5,12 +5,11 @@ device. They share outcomes through the launch's store, so all come to the same 
 """
 
 import json
-import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -18,9 +17,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from ..finetune.agreement import watch_link
-from ..finetune.errors import brief
-from ..finetune.ranks import loopback_store, require_a_gpu_each, threads_a_rank, torchrun_ranks
+from ..distributed import processes
+from ..errors import brief, exit_now
 from ..initialize import agree_on_attempt
 from .checks import CHECKS, Check
 from .worker import serve
@@ -41,28 +39,11 @@ class Result:
     detail: str
 
 
-class _Worker:
-    def __init__(self, rank: int, variables: dict[str, str | None], threads: int) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.rank, (self.pipe, theirs) = rank, context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, variables, threads))
-        self.process.start()
-        theirs.close()
-
-    def outcome(self) -> tuple[str, str]:
-        try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            self.process.join()
-            code = self.process.exitcode or 0
-            return "died", f"The process {f'was killed by signal {-code}' if code < 0 else f'exited with {code}'}"
-
-
 class Supervisor:
-    def __init__(self, store: dist.Store, world_size: int, variables: dict[int, dict[str, str | None]]) -> None:
+    def __init__(self, store: dist.Store, world_size: int, variables: dict[int, processes.Variables]) -> None:
         """`variables` has the environment of each of this supervisor's ranks."""
         self._store, self._world_size, self._variables = store, world_size, variables
-        self._workers: list[_Worker] = []
+        self._workers: dict[int, processes.RankProcess] = {}
         self._notes: list[str] = []
         self.speaks = 0 in variables
 
@@ -79,10 +60,8 @@ class Supervisor:
                 self.stop_workers()
 
     def stop_workers(self) -> None:
-        for worker in self._workers:
-            worker.process.kill()
-            worker.process.join()
-        self._workers = []
+        while self._workers:
+            self._workers.popitem()[1].kill()
 
     def leave_together(self) -> None:
         """torchrun ends every rank when one exits with a failure, and rank 0 may hold the store."""
@@ -96,26 +75,22 @@ class Supervisor:
 
     def _run_everywhere(self, index: int) -> list[tuple[str, str]]:
         if not self._workers:
-            threads = threads_a_rank(int(os.environ.get("LOCAL_WORLD_SIZE", len(self._variables))))
-            self._workers = [_Worker(rank, variables, threads) for rank, variables in self._variables.items()]
-        for worker in self._workers:
-            # A worker that is dead already is reported below.
-            with suppress(OSError):
-                worker.pipe.send(index)
-        pending, deadline = list(self._workers), time.monotonic() + _CHECK_LIMIT_S
+            self._workers = {rank: processes.RankProcess(serve, self._variables[rank]) for rank in self._variables}
+        for worker in self._workers.values():
+            worker.send(index)
+        pending: dict = {worker.pipe: rank for rank, worker in self._workers.items()}
+        deadline = time.monotonic() + _CHECK_LIMIT_S
         while pending and time.monotonic() < deadline:
-            ready = wait([worker.pipe for worker in pending], 0.1)
-            for worker in [worker for worker in pending if worker.pipe in ready]:
-                pending.remove(worker)
-                self._post(index, worker, worker.outcome())
+            for rank in [pending.pop(pipe) for pipe in wait(list(pending), 0.1)]:
+                self._post(index, rank, self._workers[rank].receive() or _death_of(self._workers[rank]))
             if self._store.check([f"{index}/broken"]):
                 deadline = min(deadline, time.monotonic() + _AFTER_A_FAILURE_S)
-        for worker in pending:
-            self._post(index, worker, ("silent", f"No answer within {_CHECK_LIMIT_S} s"))
+        for rank in pending.values():
+            self._post(index, rank, ("silent", f"No answer within {_CHECK_LIMIT_S} s"))
         return [json.loads(self._store.get(f"{index}/{rank}")) for rank in range(self._world_size)]
 
-    def _post(self, index: int, worker: _Worker, outcome: tuple[str, str]) -> None:
-        self._store.set(f"{index}/{worker.rank}", json.dumps(outcome))
+    def _post(self, index: int, rank: int, outcome: tuple[str, str]) -> None:
+        self._store.set(f"{index}/{rank}", json.dumps(outcome))
         if outcome[0] in _NEED_NEW_WORKERS:
             self._store.set(f"{index}/broken", "")
 
@@ -135,11 +110,15 @@ class Supervisor:
         return Result(check.name, "ok" if "ok" in kinds else "skipped", detail + note)
 
 
+def _death_of(worker: processes.RankProcess) -> tuple[str, str]:
+    code = worker.process.exitcode or 0
+    return "died", f"The process {f'was killed by signal {-code}' if code < 0 else f'exited with {code}'}"
+
+
 @contextmanager
 def supervising(nproc: int | None) -> Iterator[Supervisor]:
-    is_a_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     try:
-        supervisor = _of_one_rank(nproc) if is_a_rank else _of_all_ranks(nproc)
+        supervisor = _of_one_rank(ranks) if (ranks := processes.torchrun_ranks(nproc)) else _of_all_ranks(nproc)
         try:
             yield supervisor
         finally:
@@ -149,36 +128,21 @@ def supervising(nproc: int | None) -> Iterator[Supervisor]:
         sys.exit(f"error: Lost contact with another host: {brief(error)}. Check the link and the firewall.")
 
 
-def _shared_variables() -> dict[str, str | None]:
-    return {
-        # The workers join the store that the supervisors use, and don't start one.
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "HF_HUB_OFFLINE": "1",
-    }
-
-
 def _of_all_ranks(nproc: int | None) -> Supervisor:
-    gpus = torch.cuda.device_count()
-    ranks = nproc or gpus or 2
-    require_a_gpu_each(ranks, gpus)
-    store = loopback_store()
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    variables = {
-        rank: _shared_variables() | {name: str(v) for name, v in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-        for rank in range(ranks)
-    }
-    return Supervisor(dist.PrefixStore("doctor", store), ranks, variables)
+    ranks = processes.ranks_to_start(nproc, torch.cuda.device_count(), without_gpus=2)
+    store, variables = processes.local_launch(ranks)
+    return Supervisor(dist.PrefixStore("doctor", store), ranks, dict(enumerate(variables)))
 
 
-def _of_one_rank(nproc: int | None) -> Supervisor:
-    rank, ranks = int(os.environ["RANK"]), torchrun_ranks(nproc)
+def _of_one_rank(ranks: int) -> Supervisor:
+    rank = int(os.environ["RANK"])
 
     def give_up() -> None:
         print("error: Lost contact with the first host. Check the link between the hosts.", file=sys.stderr, flush=True)
-        os._exit(1)
+        exit_now(1)
 
     store, _, _ = next(dist.rendezvous("env://", rank, ranks, timeout=timedelta(seconds=_STORE_TIMEOUT_S)))
-    watch_link(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), _STORE_TIMEOUT_S, give_up)
+    processes.watch_link(_STORE_TIMEOUT_S, give_up)
     store = dist.PrefixStore("doctor", store)
     attempt = agree_on_attempt(store, rank, ranks, _STORE_TIMEOUT_S)
-    return Supervisor(dist.PrefixStore(attempt, store), ranks, {rank: _shared_variables()})
+    return Supervisor(dist.PrefixStore(attempt, store), ranks, {rank: {}})

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import Booster, shards
+from .. import Booster
 from ..accelerator import get_accelerator
-from ..finetune.batches import pack
+from ..data.steps import pack
+from ..distributed import shards
 from .outcomes import relative_error
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]

@@ -10,12 +10,12 @@ import torch.distributed as dist
 
 from .. import Booster
 from ..accelerator import get_accelerator, native_dtypes
-from ..cluster import host_identity
+from ..distributed.mesh import host_group
+from ..distributed.peers import Peers
 from ..optim import AdamW8bit
-from ..peers import Peers
 from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
-from ..plugins.fsdp_qlora import default_quantization
 from ..quantization import FP8Config, quantize_model
+from ..quantization.config import default_quantization
 from ..quantization.convert import quantized_layers
 from .outcomes import Mismatch, Skipped, relative_error, within
 from .tiny import STEPS, Run, Trained, flat_weights, llama, train_plainly, with_lora
@@ -99,10 +99,7 @@ def adam_8bit() -> str:
 
 def save_and_resume() -> str:
     """Each host by itself, as the hosts' temporary folders aren't shared."""
-    hosts = Peers(dist.group.WORLD).gather(host_identity())
-    by_host = [[rank for rank, other in enumerate(hosts) if other == host] for host in dict.fromkeys(hosts)]
-    group, _ = dist.new_subgroups_by_enumeration(by_host)
-    peers = Peers(group)
+    peers = Peers(group := host_group())
     folder = peers.gather(tempfile.mkdtemp(prefix="colossal-lite-doctor-") if peers.rank == 0 else None)[0]
 
     def new_run() -> Run:

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from .. import launch, launch_from_torch
-from ..finetune.errors import brief
+from ..distributed.processes import threads_a_rank
+from ..errors import brief, exit_now
 from ..testing import free_port
 from .checks import CHECKS, Check
 from .outcomes import Mismatch, Skipped
@@ -20,24 +21,19 @@ _COLLECTIVE_TIMEOUT_S = 90
 _LONGEST_MESSAGE = 600
 
 
-def serve(supervisor: Connection, variables: dict[str, str | None], threads: int) -> None:
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+def serve(supervisor: Connection) -> int:
+    os.environ["HF_HUB_OFFLINE"] = "1"
     # Libraries print, and the supervisor's output may be JSON.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(threads_a_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     # Some images turn on TF32, whose rounding would pass for a fault.
     torch.set_float32_matmul_precision("highest")
     with suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             supervisor.send(outcome_of(CHECKS[supervisor.recv()]))
-    # An orderly exit would wait for ranks that may be gone.
-    os._exit(0)
+    exit_now(0)
 
 
 def _launch() -> None:

@@ -11,10 +11,11 @@ from torch import nn
 
 from .. import Booster
 from ..accelerator import get_accelerator
+from ..data.samples import IGNORED
+from ..data.steps import pack
+from ..errors import UserError, brief
 from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
-from .batches import IGNORED, pack
-from .errors import UserError, brief
 from .settings import Settings
 
 
@@ -63,7 +64,8 @@ def load_model(settings: Settings) -> nn.Module:
     return model
 
 
-def add_adapter(settings: Settings, booster: Booster, model: nn.Module) -> nn.Module:
+def add_adapter(settings: Settings, enable_lora: Any, model: nn.Module) -> nn.Module:
+    """`enable_lora` takes the arguments of Booster's."""
     targets: Any = settings.lora_targets
     if targets != "all-linear":
         targets = [name.strip() for name in targets.split(",")]
@@ -81,7 +83,7 @@ def add_adapter(settings: Settings, booster: Booster, model: nn.Module) -> nn.Mo
     int8 = BnbQuantizationConfig(load_in_8bit=True) if settings.bits == 8 else None
     torch.manual_seed(settings.seed)
     try:
-        return booster.enable_lora(model, None, config, int8, quantize=settings.bits == 4)
+        return enable_lora(model, None, config, int8, quantize=settings.bits == 4)
     except ValueError as error:
         raise UserError(f"Can't add the adapter: {brief(error)}. Check --lora-targets.") from error
 

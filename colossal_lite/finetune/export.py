@@ -5,12 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from .. import Booster
 from ..accelerator import get_accelerator
-from .agreement import everyone, gather
+from ..disk import replace_file
+from ..distributed.peers import Peers
+from .failures import as_user_errors
 from .output import Output
 from .preparation import Job
 from .reports import say
@@ -54,19 +55,19 @@ def export(job: Job, output: Output, booster: Booster, model: nn.Module) -> None
         for folder in folders:
             _save_tokenizer(job.tokenizer, folder)
         if not job.settings.full and not (folders[0] / "README.md").exists():
-            output.write_text("adapter/README.md", _model_card(job))
+            replace_file(folders[0] / "README.md", _model_card(job).encode())
 
-    everyone(lambda: add_tokenizer_and_card() if dist.get_rank() == 0 else None)
+    with as_user_errors():
+        Peers.world().on_rank_zero(add_tokenizer_and_card)
     say(f"Wrote {' and '.join(map(str, folders))}.")
 
 
-def summarize(
-    job: Job, output: Output, totals: dict[str, Any], records: list[dict[str, Any]], precision: str | None
-) -> None:
-    peak = max(gather(get_accelerator().max_memory_allocated()))
+def summarize(job: Job, output: Output, totals: dict[str, Any], records: list[Any], precision: str | None) -> None:
+    peers = Peers.world()
+    peak = max(peers.gather(get_accelerator().max_memory_allocated()))
     summary = {
         "steps": job.steps,
-        "ranks": dist.get_world_size(),
+        "ranks": peers.size,
         "device": get_accelerator().name,
         "precision": precision,
         "final_loss": records[-1]["loss"] if records else None,
@@ -77,7 +78,8 @@ def summarize(
         "eval_data": job.held_out and job.held_out.counts,
         "settings": vars(job.settings),
     }
-    everyone(lambda: output.write_json("summary.json", summary) if dist.get_rank() == 0 else None)
+    with as_user_errors():
+        peers.on_rank_zero(output.write_json, "summary.json", summary)
     if totals["eval_loss_before"] is not None and totals["eval_loss"] is not None:
         say(f"Held-out loss: {totals['eval_loss_before']:.4f} before, {totals['eval_loss']:.4f} after.")
     elif totals["eval_loss"] is not None:

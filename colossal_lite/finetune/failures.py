@@ -1,8 +1,12 @@
-"""Turns what went wrong on a rank into a message that names the fix."""
+"""How a rank is stopped: by a signal, or by a failure, which becomes a message that names the fix."""
 
 import re
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from .errors import UserError, brief
+from ..errors import UserError, brief
 from .settings import Settings
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|cannot allocate memory|bad_alloc", re.IGNORECASE)
@@ -17,11 +21,28 @@ _RESUME = "Run the same command to resume from the last checkpoint."
 LOST_A_RANK = "Lost contact with another rank"
 
 
+@contextmanager
+def as_user_errors() -> Iterator[None]:
+    """Around work that fails on all ranks together: a file that can't be read or written is the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(" ".join([str(error), *getattr(error, "__notes__", ())])) from error
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
 def explain(error: BaseException, settings: Settings) -> str | None:
     """None for what can only be a bug, which deserves its traceback."""
     text = str(error)
-    if isinstance(error, UserError):
-        return text
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return f"Out of memory. {memory_advice(settings)}"
     if isinstance(error, RuntimeError) and _UNREACHABLE.search(text):

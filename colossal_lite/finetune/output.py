@@ -1,15 +1,13 @@
 """The output folder: whose it is, and its small files."""
 
-import errno
-import fcntl
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from ..disk import locked, replace_file
+from ..errors import UserError
 
 _RESULTS = ("adapter", "model", "merged", "summary.json")
 
@@ -32,10 +30,8 @@ class Output:
         results += self.checkpoints.glob("step-*")
         earlier = self.read_json("run.json")
         if earlier is None or "settings" not in earlier:
-            if found := [
-                *results,
-                *(path for path in (self.metrics, self.run_file, self.folder / "loss.svg") if path.exists()),
-            ]:
+            small_files = (self.metrics, self.run_file, self.folder / "loss.svg")
+            if found := [*results, *filter(Path.exists, small_files)]:
                 raise UserError(f"{found[0]} isn't from a run that finetune can resume. Choose another --output.")
             return
         changes = [
@@ -49,20 +45,11 @@ class Output:
                 "Use the same ones to resume it, or choose another --output."
             )
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY)
+    def claim(self, until: ExitStack) -> None:
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Any other error means a file system without locks.
-                if error.errno == errno.EWOULDBLOCK:
-                    raise UserError(f"Another run is writing to {self.folder}. Choose another --output.") from None
-            yield
-        finally:
-            os.close(descriptor)
+            until.enter_context(locked(self.folder, wait=False))
+        except BlockingIOError:
+            raise UserError(f"Another run is writing to {self.folder}. Choose another --output.") from None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         try:
@@ -72,13 +59,4 @@ class Output:
         return content if isinstance(content, dict) else None
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
-        self.write_text(name, json.dumps(content, indent=2) + "\n")
-
-    def write_text(self, name: str, text: str) -> None:
-        path = self.folder / name
-        aside = path.with_name(f".{path.name}.writing")
-        with aside.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
+        replace_file(self.folder / name, (json.dumps(content, indent=2) + "\n").encode())

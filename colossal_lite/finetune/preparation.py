@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .data import Samples, load_samples, load_tokenizer
-from .errors import UserError, brief
+from ..data.samples import Samples, load_samples, load_tokenizer
+from ..errors import UserError, brief
 from .output import Output
 from .settings import DEFAULT_MAX_LENGTH, Settings
 

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..disk import replace_file
+from ..errors import printable
 from .curve import loss_curve
-from .errors import printable
 from .output import Output
 from .preparation import Job
 
@@ -82,7 +83,7 @@ class Reporter:
     def finish(self, eval_loss_before: float | None) -> None:
         self._stack.close()
         if self.records:
-            self._output.write_text("loss.svg", loss_curve(self.records, eval_loss_before))
+            replace_file(self._output.folder / "loss.svg", loss_curve(self.records, eval_loss_before))
 
     def _keep_earlier_records(self) -> None:
         """Steps after the checkpoint are about to be repeated, and the last line may be cut short."""
@@ -90,4 +91,4 @@ class Reporter:
             for record in map(json.loads, lines):
                 if record["step"] <= self._first_step:
                     self.records.append(record)
-        self._output.write_text("metrics.jsonl", "".join(json.dumps(record) + "\n" for record in self.records))
+        replace_file(self._output.metrics, "".join(json.dumps(record) + "\n" for record in self.records).encode())

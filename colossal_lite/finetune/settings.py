@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from .errors import UserError
+from typer import Option
+
+from ..errors import UserError
 
 DEFAULT_MAX_LENGTH = 2048
-DEFAULT_MICRO_TOKENS = 2048
 DEFAULT_LORA_RANK = 16
-DEFAULT_BATCH_SIZE = 8
 _SMALL_MODEL_PARAMETERS = 500_000_000
 
 # A run may be resumed with other values for all the rest, which change only speed, memory and reporting.
@@ -39,47 +39,57 @@ _DECIDE_THE_RESULT = (
 
 @dataclass(frozen=True)
 class Settings:
-    model: str
-    data: str
-    output: str
-    eval_data: str | None = None
-    split: str | None = None
-    eval_split: str | None = None
-    prompt_field: str | None = None
-    response_field: str | None = None
-    max_length: int | None = None
-    nproc: int | None = None
-    plugin: str | None = None
-    shard_size: int | None = None
-    cpu_offload: bool = False
-    fp8: bool = False
-    timeout: float = 1800
-    full: bool = False
-    bits: int | None = None
-    lora_rank: int | None = None
-    lora_alpha: float | None = None
-    lora_dropout: float | None = None
-    lora_targets: str | None = None
-    epochs: float | None = None
-    max_steps: int | None = None
-    batch_size: int = DEFAULT_BATCH_SIZE
-    optimizer: str = "adamw"
-    lr: float | None = None
-    schedule: str = "cosine"
-    warmup_steps: int | None = None
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
-    precision: str = "auto"
-    memory: str = "fast"
-    micro_tokens: int = DEFAULT_MICRO_TOKENS
-    compile: bool = False
-    eval_every: int | None = None
-    save_every: int = 500
-    keep_last: int = 2
-    merge: bool = False
-    report_to: str | None = None
-    deterministic: bool = False
+    """Each field is an option of the command line."""
+
+    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A causal language model on the Hub or in a folder.")]
+    data: Annotated[str, Option(metavar="FILE", help="The training data; see `colossal-lite inspect`.")]
+    output: Annotated[str, Option(metavar="DIR", help="Where results go. Run again with the same one to resume.")]
+    eval_data: Annotated[str | None, Option(metavar="FILE", help="Held-out data, scored before and after.")] = None
+    split: Annotated[str | None, Option(help="The split of a data set or folder; train by default.")] = None
+    eval_split: Annotated[str | None, Option(help="The split for --eval-data.")] = None
+    prompt_field: Annotated[str | None, Option(help="The field that holds the prompt.")] = None
+    response_field: Annotated[str | None, Option(help="The field that holds the answer.")] = None
+    max_length: Annotated[int | None, Option(min=2, help="Tokens a sample; 2048, or the model's limit.")] = None
+    nproc: Annotated[int | None, Option(min=1, help="Ranks to start; one a GPU, or 1 without any.")] = None
+    plugin: Annotated[
+        Literal["ddp", "fsdp", "fsdp-qlora"] | None, Option(help="fsdp-qlora; fsdp with --full or --bits 16.")
+    ] = None
+    shard_size: Annotated[int | None, Option(min=1, help="Shard within groups of this many ranks.")] = None
+    cpu_offload: Annotated[bool, Option("--cpu-offload", help="Keep the shards in host memory.")] = False
+    fp8: Annotated[bool, Option("--fp8", help="Send gradients and dense weights as FP8, for slow links.")] = False
+    timeout: Annotated[float, Option(help="Seconds to wait for another rank before failing.")] = 1800
+    full: Annotated[bool, Option("--full", help="Train every weight, with no adapter.")] = False
+    bits: Annotated[
+        int | None, Option(metavar="4|8|16", help="Of the frozen weights; 4 under fsdp-qlora, else 16 (as stored).")
+    ] = None
+    lora_rank: Annotated[int | None, Option(min=1, help="16 by default.")] = None
+    lora_alpha: Annotated[float | None, Option(help="Twice the rank by default.")] = None
+    lora_dropout: Annotated[float | None, Option(min=0, help="0 by default.")] = None
+    lora_targets: Annotated[str | None, Option(help="Module names, with commas; all-linear by default.")] = None
+    epochs: Annotated[float | None, Option(help="Passes over the data; 1 unless --max-steps is given.")] = None
+    max_steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None
+    batch_size: Annotated[int, Option(min=1, help="Samples a step, over all ranks.")] = 8
+    optimizer: Annotated[Literal["adamw", "adamw-8bit"], Option()] = "adamw"
+    lr: Annotated[float | None, Option("--lr", "--learning-rate", help="2e-4, or 2e-5 with --full.")] = None
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Option(help="The rate after warm-up.")] = "cosine"
+    warmup_steps: Annotated[int | None, Option(min=0, help="3% of the steps by default.")] = None
+    weight_decay: Annotated[float, Option(min=0, help="For matrices alone.")] = 0.0
+    max_grad_norm: Annotated[float, Option(min=0, help="0 turns clipping off.")] = 1.0
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For the adapter and the data's order.")] = 0
+    precision: Annotated[
+        Literal["auto", "bf16", "fp16", "fp32"], Option(help="auto: bf16 if native, else fp16 on a GPU or fp32.")
+    ] = "auto"
+    memory: Annotated[Literal["fast", "lean"], Option(help="lean recomputes activations to save memory.")] = "fast"
+    micro_tokens: Annotated[int, Option(min=1, help="Most tokens a rank takes at once.")] = 2048
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile: a slow start, then faster steps.")] = False
+    deterministic: Annotated[
+        bool, Option("--deterministic", help="Slower GPU kernels that give the same bits in every run.")
+    ] = False
+    eval_every: Annotated[int | None, Option(min=1, help="Also score --eval-data every so many steps.")] = None
+    save_every: Annotated[int, Option(min=1, help="Steps between checkpoints.")] = 500
+    keep_last: Annotated[int, Option(min=1, help="Checkpoints to keep.")] = 2
+    merge: Annotated[bool, Option("--merge", help="Also write base plus adapter to DIR/merged.")] = False
+    report_to: Annotated[Literal["tensorboard"] | None, Option(help="Also log to DIR/tensorboard.")] = None
 
     def completed(self) -> Self:
         plugin = self.plugin or ("fsdp" if self.full or self.bits == 16 else "fsdp-qlora")
@@ -93,17 +103,9 @@ class Settings:
             epochs=1.0 if self.epochs is None and self.max_steps is None else self.epochs,
         )
         rank = self.lora_rank or DEFAULT_LORA_RANK
-        return (
-            common
-            if self.full
-            else replace(
-                common,
-                lora_rank=rank,
-                lora_alpha=self.lora_alpha or 2.0 * rank,
-                lora_dropout=self.lora_dropout or 0.0,
-                lora_targets=self.lora_targets or "all-linear",
-            )
-        )
+        adapter = {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": "all-linear"}
+        unset: dict[str, Any] = {name: value for name, value in adapter.items() if not getattr(self, name)}
+        return common if self.full else replace(common, **unset)
 
     def gathers_at_once(self, parameters: int) -> bool:
         """A small frozen model is one FSDP unit: waiting for the other ranks at each block isn't worth the memory."""
@@ -120,26 +122,18 @@ class Settings:
                 raise UserError(f"{flag(name)} must be above 0, got {value}.")
             if self.full and value is not None and value is not False and (name.startswith("lora_") or name == "merge"):
                 raise UserError(f"--full trains no adapter, so {flag(name)} means nothing. Leave one of them out.")
-        conflicts = [
-            (bits not in (4, 8, 16), f"--bits must be 4, 8 or 16, got {bits}."),
-            (
-                self.full and bits != 16,
-                "--full can't train quantized weights. Use --plugin fsdp or ddp, and no --bits.",
-            ),
-            (plugin == "fsdp-qlora" and bits == 16, "--plugin fsdp-qlora quantizes. For --bits 16 use --plugin fsdp."),
-            (
-                plugin == "ddp" and (self.shard_size or self.cpu_offload),
-                "--shard-size and --cpu-offload need an FSDP plugin.",
-            ),
-            ((self.lora_dropout or 0) >= 1, "--lora-dropout must be below 1."),
-            (
-                not self.eval_data and (self.eval_every or self.eval_split),
-                "--eval-every and --eval-split need --eval-data.",
-            ),
-        ]
-        for applies, message in conflicts:
-            if applies:
-                raise UserError(message)
+        if bits not in (4, 8, 16):
+            raise UserError(f"--bits must be 4, 8 or 16, got {bits}.")
+        if self.full and bits != 16:
+            raise UserError("--full can't train quantized weights. Use --plugin fsdp or ddp, and no --bits.")
+        if plugin == "fsdp-qlora" and bits == 16:
+            raise UserError("--plugin fsdp-qlora quantizes. For --bits 16 use --plugin fsdp.")
+        if plugin == "ddp" and (self.shard_size or self.cpu_offload):
+            raise UserError("--shard-size and --cpu-offload need an FSDP plugin.")
+        if (self.lora_dropout or 0) >= 1:
+            raise UserError("--lora-dropout must be below 1.")
+        if not self.eval_data and (self.eval_every or self.eval_split):
+            raise UserError("--eval-every and --eval-split need --eval-data.")
 
 
 def flag(name: str) -> str:

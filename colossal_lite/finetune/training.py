@@ -4,8 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 from ..accelerator import get_accelerator
-from . import assembly, batches, host_memory
-from .agreement import everyone, require_shared
-from .errors import UserError
+from ..data import steps
+from ..distributed.peers import Peers
+from ..errors import UserError
+from . import assembly, host_memory
 from .export import export, summarize
-from .failures import is_lost_rank
+from .failures import as_user_errors, handling_stop_signals, is_lost_rank
 from .output import Output
 from .preparation import Job
 from .reports import Reporter, say
@@ -40,17 +40,19 @@ class Totals:
 
 def train(job: Job) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
-    output = Output(job.settings.output)
+    output, peers = Output(job.settings.output), Peers.world()
     with ExitStack() as stack:
-        everyone(lambda: dist.get_rank() == 0 and stack.enter_context(output.claimed()))
-        require_shared(output.folder)
+        with as_user_errors():
+            peers.on_rank_zero(output.claim, stack)
+            peers.on_rank_zero(peers.make_shared_folder(output.folder, ".probe-").rmdir)
         return Training(job, output).run()
 
 
 class Training:
     def __init__(self, job: Job, output: Output) -> None:
         self.job, self.settings, self.output = job, job.settings, output
-        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.peers = Peers.world()
+        self.rank, self.ranks = self.peers.rank, self.peers.size
         self.device = get_accelerator().get_current_device()
         if self.settings.deterministic:
             # cuBLAS reads this at its first product.
@@ -58,19 +60,19 @@ class Training:
             torch.use_deterministic_algorithms(True)
         if self.device.type == "cpu":
             host_memory.bound_kernel_caches(job, self.ranks)
-        model = everyone(lambda: assembly.load_model(self.settings))
+        with self.peers.failing_together():
+            model = assembly.load_model(self.settings)
         self.booster = assembly.make_booster(self.settings, model)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
         if not self.settings.full:
-            model = everyone(lambda: assembly.add_adapter(self.settings, self.booster, model))
+            with self.peers.failing_together():
+                model = assembly.add_adapter(self.settings, self.booster.enable_lora, model)
         optimizer = assembly.make_optimizer(self.settings, model)
         schedule = assembly.make_schedule(self.settings, optimizer, job.steps)
         self.model, self.optimizer, _, _, self.schedule = self.booster.boost(model, optimizer, lr_scheduler=schedule)
         assembly.set_training(self.model, False)
         self.budget = self.settings.micro_tokens
-        apart = torch.tensor(float(assembly.keeps_packed_samples_apart(self.model)), device=self.device)
-        dist.all_reduce(apart, dist.ReduceOp.MIN)
-        if not apart:
+        if not all(self.peers.gather(assembly.keeps_packed_samples_apart(self.model))):
             say("This model lets packed samples see each other, so they are run one at a time.")
             self.budget = 1
         torch.manual_seed(self.settings.seed + 1 + self.rank)
@@ -80,7 +82,8 @@ class Training:
     def run(self) -> int:
         self._resume()
         stop = 0
-        everyone(lambda: None if self.rank else self.output.write_json("run.json", {"settings": self.job.identity}))
+        with as_user_errors():
+            self.peers.on_rank_zero(self.output.write_json, "run.json", {"settings": self.job.identity})
         if (digest := self.job.held_out and self.job.held_out.fingerprint) and digest != self.totals.eval_digest:
             # Losses on other held-out data can't be compared with those to come.
             self.totals.eval_loss_before, self.totals.eval_digest = None, digest
@@ -120,9 +123,9 @@ class Training:
     def _train_step(self) -> tuple[dict[str, Any], int]:
         started, samples, fp8 = time.perf_counter(), self.job.train, self.model.fp8_state
         traffic = (fp8.bytes_sent, fp8.bytes_saved) if fp8 else (0, 0)
-        indices = batches.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
+        indices = steps.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
         labels, tokens = int(samples.label_counts[indices].sum()), int(samples.lengths[indices].sum())
-        micro_batches = batches.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device)
+        micro_batches = steps.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device)
         sums = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
         # Under FSDP, no_sync keeps whole gradients on every rank: fine for an adapter, not for a model.
         defers_sync = self.settings.plugin == "ddp" or not self.settings.full
@@ -173,7 +176,7 @@ class Training:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for start in range(0, len(samples), _EVALUATED_AT_ONCE):
             indices = list(range(start, min(start + _EVALUATED_AT_ONCE, len(samples))))
-            for batch in batches.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device):
+            for batch in steps.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device):
                 total += self.model(**batch.inputs).loss * batch.labels
         dist.all_reduce(total)
         assembly.set_training(self.model, True)
@@ -191,17 +194,11 @@ class Training:
             use_async=use_async,
         )
 
-    @contextmanager
-    def _stopping_on_signals(self) -> Iterator[None]:
+    def _stopping_on_signals(self) -> AbstractContextManager[None]:
         def remember(number: int, _: Any) -> None:
             self.stop_signal = number
             if number == signal.SIGINT:
                 # A second Ctrl-C doesn't wait for the save.
                 signal.signal(number, signal.default_int_handler)
 
-        previous = {number: signal.signal(number, remember) for number in (signal.SIGTERM, signal.SIGINT)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return handling_stop_signals(remember)

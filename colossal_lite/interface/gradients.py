@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import shards
 from .._compat import all_gather_single, foreach_mul_, foreach_norm, sparse_values
 from ..accelerator import get_accelerator
+from ..distributed import shards
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -17,16 +17,16 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def global_norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
-    by_group = defaultdict(list)
+    by_groups = defaultdict(list)
     for parameter in parameters:
-        by_group[shards.shard_group(parameter)].append(parameter)
+        by_groups[shards.shard_groups(parameter)].append(parameter)
     device = get_accelerator().get_current_device()
     norms = [torch.zeros(1, device=device)]
-    for group, members in by_group.items():
+    for groups, members in by_groups.items():
         norm = _local_norm(local_gradients(members), norm_type, device)
-        if group is not None and group.size() > 1:
+        for group in (group for group in groups if group.size() > 1):
             # Gathered, because a MAX reduction can lose a NaN.
-            own, norm = norm, norm.new_empty(group.size())
+            own, norm = norm, norm.new_empty(group.size() * len(norm))
             all_gather_single(norm, own, group)
         norms.append(norm)
     return torch.linalg.vector_norm(torch.cat(norms), norm_type)

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ class ModelWrapper(NamedByType):
     module: nn.Module
     fp8_state: Any = None
     _precision: Precision | None = None
+    _outcomes: Mapping[str, Any] = {}
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -23,6 +24,10 @@ class ModelWrapper(NamedByType):
 
     def unwrap(self) -> nn.Module:
         return unwrap_model(self.module)
+
+    def transform_report(self) -> dict[str, Any]:
+        """By name, in their order: what each transform `matches`, where it was `applied`, and why it `declined`."""
+        return dict(self._outcomes)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 
 from ..accelerator import native_dtypes
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _GROWTH_INTERVAL = 2000
 
 
@@ -38,13 +38,13 @@ class LossScale:
 class Precision:
     """Shared by all the models and optimizers of a Booster."""
 
-    def __init__(self, mixed_precision: str, supported: Collection[str] = _DTYPES) -> None:
-        if not isinstance(mixed_precision, str) or mixed_precision not in ("auto", *_DTYPES):
+    def __init__(self, mixed_precision: str, supported: Collection[str] = DTYPES) -> None:
+        if not isinstance(mixed_precision, str) or mixed_precision not in ("auto", *DTYPES):
             raise ValueError(
                 f"mixed_precision must be 'auto', 'bf16', 'fp16', 'fp32' or None, got {mixed_precision!r}."
             )
         self.is_auto = mixed_precision == "auto"
-        names = {dtype: name for name, dtype in _DTYPES.items()}
+        names = {dtype: name for name, dtype in DTYPES.items()}
         self._native = [names[dtype] for dtype in native_dtypes() if names[dtype] in supported] if self.is_auto else []
         self._choose(next(iter(self._native), "fp32") if self.is_auto else mixed_precision)
 
@@ -65,5 +65,5 @@ class Precision:
         )
 
     def _choose(self, name: str) -> None:
-        self.name, self.dtype = name, _DTYPES[name]
+        self.name, self.dtype = name, DTYPES[name]
         self.loss_scale = LossScale() if name == "fp16" else None

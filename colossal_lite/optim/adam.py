@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from ..distributed.shards import local
 from ..interface.gradients import global_norm
-from ..shards import local
 from . import loading, moments
 from .clipping import record_norm, scale_to_percentile
 
@@ -120,8 +120,8 @@ class Adam(Optimizer):
             )
 
 
-class Adam8bit(Adam):
-    """`Adam` with `optim_bits=8`. Its other options are passed by keyword."""
+class _AdamOfFixedBits(Adam):
+    _bits: int
 
     def __init__(
         self,
@@ -132,7 +132,21 @@ class Adam8bit(Adam):
         weight_decay: float = 0.0,
         **options: Any,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, **_with_bits(8, options))
+        if options.setdefault("optim_bits", self._bits) != self._bits:
+            raise ValueError(f"This optimizer keeps {self._bits}-bit state. To choose, use Adam(optim_bits=...).")
+        super().__init__(params, lr, betas, eps, weight_decay, **options)
+
+
+class Adam32bit(_AdamOfFixedBits):
+    """`Adam` with `optim_bits=32`: fp32 moments, also beside bf16 or fp16 parameters."""
+
+    _bits = 32
+
+
+class Adam8bit(_AdamOfFixedBits):
+    """`Adam` with `optim_bits=8`. Its other options are passed by keyword."""
+
+    _bits = 8
 
 
 class AdamW8bit(Adam8bit):
@@ -148,27 +162,6 @@ class AdamW8bit(Adam8bit):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, **options)
-
-
-class Adam32bit(Adam):
-    """`Adam` with `optim_bits=32`: fp32 moments, also beside bf16 or fp16 parameters."""
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        **options: Any,
-    ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, **_with_bits(32, options))
-
-
-def _with_bits(bits: int, options: dict[str, Any]) -> dict[str, Any]:
-    if options.get("optim_bits", bits) != bits:
-        raise ValueError(f"This optimizer keeps {bits}-bit state. To choose, use Adam(optim_bits=...).")
-    return options | {"optim_bits": bits}
 
 
 def _refuse_unsupported(options: Mapping[str, Any]) -> None:

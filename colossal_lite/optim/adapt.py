@@ -11,22 +11,19 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..shards import local
+from ..distributed.shards import local
 from . import loading, moments
 
 
-def adapt_optimizer(optimizer: Optimizer, replaced: Mapping[Tensor, Tensor] | None = None) -> None:
+def adapt_optimizer(optimizer: Any, replaced: Mapping[Tensor, Tensor]) -> None:
     """Adapts `optimizer` in place if it is bitsandbytes'. Call it once `param_groups` hold the final parameters.
 
     `replaced` maps each former parameter to the one that took its place.
     """
     # Nobody can hold such an optimizer without having imported its module.
     bnb = sys.modules.get("bitsandbytes.optim.optimizer")
-    if bnb is not None and isinstance(optimizer, bnb.Optimizer8bit):
-        _adapt(optimizer, bnb, replaced or {})
-
-
-def _adapt(optimizer: Any, bnb: Any, replaced: Mapping[Tensor, Tensor]) -> None:
+    if bnb is None or not isinstance(optimizer, bnb.Optimizer8bit):
+        return
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     sharded = [parameter for parameter in parameters if isinstance(parameter, DTensor)]
     is_adam = (

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from ..shards import local, whole
+from ..disk import replace_file
+from ..distributed.shards import local, reduce_over_shards, whole
 from . import moments
 from .adam import Adam
 from .heat_map import heat_map_svg
@@ -93,7 +94,7 @@ class AnalysisAdam(Adam):
         if name is not None and name not in tables:
             raise ValueError(f"No parameter named {name!r} has been analysed. Choose from {list(tables)}.")
         if _writes_files():
-            _write(Path(path), self._drawn(tables, name))
+            replace_file(Path(path), self._drawn(tables, name))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> None:
         """Writes NAME.safetensors for each parameter, summary.json and heat_map.svg. Only rank 0 writes."""
@@ -105,9 +106,9 @@ class AnalysisAdam(Adam):
         tables = self.tables()
         for name, table in tables.items():
             metadata = {"name": name, "scheme": self._scheme_name}
-            _write(directory / f"{quote(name, safe='')}.safetensors", safetensors.torch.save(table, metadata))
-        _write(directory / "summary.json", json.dumps(_summary(tables), indent=2).encode())
-        _write(directory / "heat_map.svg", self._drawn(tables, None))
+            replace_file(directory / f"{quote(name, safe='')}.safetensors", safetensors.torch.save(table, metadata))
+        replace_file(directory / "summary.json", json.dumps(_summary(tables), indent=2).encode())
+        replace_file(directory / "heat_map.svg", self._drawn(tables, None))
 
     @property
     def _scheme_name(self) -> str:
@@ -124,7 +125,7 @@ class AnalysisAdam(Adam):
             "mean absolute error": total["absolute_error"] / total["counts"],
             "mean relative error": total["relative_error"] / total["counts"],
         }
-        return heat_map_svg(f"{self._scheme_name}: {name or 'all parameters'}", panels).encode()
+        return heat_map_svg(f"{self._scheme_name}: {name or 'all parameters'}", panels)
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, part = self.state[parameter], local(parameter)
@@ -171,7 +172,7 @@ class AnalysisAdam(Adam):
             for total, term in zip(sums, terms, strict=True):
                 total.scatter_add_(0, cells, term.double())
         # Summing at every step leaves nothing to communicate later, so one rank alone can read or save the tables.
-        sums = moments.reduced_over_shards(sums, parameter)
+        reduce_over_shards(sums, parameter)
         for (key, dtype), total in zip(_TABLES.items(), sums, strict=True):
             state[key] = state.get(key, 0) + total.view(256, 256).to(dtype)
 
@@ -217,10 +218,3 @@ def _summary(tables: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, float]
 
 def _writes_files() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(path)

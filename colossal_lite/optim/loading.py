@@ -8,17 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..shards import local, local_rows, whole
-from .moments import (
-    BLOCK_SIZE,
-    State,
-    block_count,
-    first_element,
-    full_shard_length,
-    kernels,
-    new_state,
-    shard_count,
-)
+from ..distributed.shards import first_element, local, local_region, shard_count, whole
+from ..kernels import bnb
+from .moments import BLOCK_SIZE, State, block_count, full_shard_length, new_state
 
 # bitsandbytes' own state_dict() nests each parameter's tensors under this key.
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -68,7 +60,7 @@ def _restore_moment(parameter: Tensor, saved: State, state: State, moment: int) 
     target = local(state[f"state{moment}"]).view(-1)
     values, start = saved[f"state{moment}"], first_element(parameter)
     if shard_count(parameter) > 1:
-        values = local(values) if isinstance(values, DTensor) else values[local_rows(parameter)]
+        values = local(values) if isinstance(values, DTensor) else values[local_region(parameter)]
     else:
         values = whole(values)
     values = values.to(target.device).reshape(-1)
@@ -96,7 +88,8 @@ def _restore_moment(parameter: Tensor, saved: State, state: State, moment: int) 
     if live_absmax is None:
         target.copy_(values)
     elif len(values):
-        codes, quantization = kernels().quantize_blockwise(values.float(), state[f"qmap{moment}"], blocksize=BLOCK_SIZE)
+        code_map = state[f"qmap{moment}"]
+        codes, quantization = bnb.functional().quantize_blockwise(values.float(), code_map, blocksize=BLOCK_SIZE)
         target.copy_(codes)
         local(live_absmax).view(-1)[: block_count(len(values))] = quantization.absmax
 

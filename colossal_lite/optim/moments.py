@@ -5,16 +5,15 @@
 no communication: `absmax` has one row a shard, or is 1-D where the parameter is whole.
 """
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..shards import laid_out_like, local, local_rows, shard_group
+from ..distributed.shards import laid_out_like, local, shard_count
+from ..kernels import bnb
 
 BLOCK_SIZE = 256  # Fixed in bitsandbytes' kernels.
 # The CPU kernels make several fp32 copies of what they are given. Pieces of this size keep those in the cache.
@@ -24,51 +23,13 @@ _DEVICE_PIECE = 2**30  # The CUDA kernels count elements in an int32.
 State = dict[str, Any]
 
 
-@functools.cache
-def kernels() -> Any:
-    """bitsandbytes' functions. Importing them takes seconds, which users of other optimizers need not pay."""
-    import bitsandbytes.functional
-
-    return bitsandbytes.functional
-
-
-@functools.cache
-def dynamic_map(signed: bool, device: torch.device) -> Tensor:
-    """The 256 values that a code can stand for. All parameters share it, so never write to it."""
-    return kernels().create_dynamic_map(signed=signed).to(device)
-
-
 def block_count(elements: int) -> int:
     return -(-elements // BLOCK_SIZE)
 
 
-def shard_count(parameter: Tensor) -> int:
-    group = shard_group(parameter)
-    return 1 if group is None else group.size()
-
-
-def row_length(parameter: Tensor) -> int:
-    return parameter.shape[1:].numel()
-
-
 def full_shard_length(parameter: Tensor, shards: int) -> int:
     """The elements in each shard but the last ones, which may be shorter or empty."""
-    return parameter.numel() if shards == 1 else -(-len(parameter) // shards) * row_length(parameter)
-
-
-def first_element(parameter: Tensor) -> int:
-    """Where this rank's part begins in the flattened parameter."""
-    return 0 if shard_count(parameter) == 1 else local_rows(parameter).start * row_length(parameter)
-
-
-def reduced_over_shards(value: Tensor, like: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """Reduces `value`, which it may overwrite, over the ranks that together hold one copy of `like`."""
-    if not isinstance(like, DTensor) or shard_count(like) == 1:
-        return value
-    # An offloaded value has to be on the mesh's device to travel.
-    travelling = value.to(like.device_mesh.device_type)
-    dist.all_reduce(travelling, op, shard_group(like))
-    return travelling.to(value.device)
+    return parameter.numel() if shards == 1 else -(-len(parameter) // shards) * parameter.shape[1:].numel()
 
 
 def is_large(parameter: Tensor, config: Mapping[str, Any]) -> bool:
@@ -92,7 +53,7 @@ def new_state(parameter: Tensor, config: Mapping[str, Any]) -> State:
             if shards > 1:
                 absmax = laid_out_like(parameter, absmax[None], (shards, blocks))
             state[f"absmax{moment}"] = absmax
-            state[f"qmap{moment}"] = dynamic_map(moment == 1, part.device)
+            state[f"qmap{moment}"] = bnb.dynamic_map(moment == 1, part.device)
     return state
 
 
@@ -128,12 +89,12 @@ def _run_kernel(state: State, config: Mapping[str, Any], *tensors: Tensor) -> No
     skip_zeros = config.get("skip_zeros", False)
     # fmt: off
     if scales:
-        kernels().optimizer_update_8bit_blockwise(
+        bnb.functional().optimizer_update_8bit_blockwise(
             "adam", gradient, weights, first, second, beta1, beta2, 0.0, 0.0, eps, step, lr,
             state["qmap1"], state["qmap2"], *scales, decay, 1.0, skip_zeros,
         )
     else:
-        kernels().optimizer_update_32bit(
+        bnb.functional().optimizer_update_32bit(
             "adam", gradient, weights, first, beta1, eps, step, lr, second, beta2,
             weight_decay=decay, skip_zeros=skip_zeros,
         )

@@ -12,16 +12,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .moments import (
-    BLOCK_SIZE,
-    block_count,
-    dynamic_map,
-    first_element,
-    kernels,
-    reduced_over_shards,
-    row_length,
-    shard_count,
-)
+from ..distributed.shards import first_element, reduce_over_shards, shard_count
+from ..kernels.bnb import dynamic_map, functional
+from .moments import BLOCK_SIZE, block_count
 
 _QUANTILE_SAMPLES = 2**16
 
@@ -40,14 +33,14 @@ def _dynamic_blockwise(moment: Tensor, signed: bool, parameter: Tensor) -> tuple
         absmax = moment.new_zeros(block_count(parameter.numel()))
         blocks = slice(first_block, first_block + len(padded) // BLOCK_SIZE)
         absmax[blocks] = padded.view(-1, BLOCK_SIZE).abs().amax(1)
-        absmax = reduced_over_shards(absmax, parameter, dist.ReduceOp.MAX)[blocks]
+        absmax = reduce_over_shards(absmax, parameter, dist.ReduceOp.MAX)[blocks]
         if len(moment) == 0:
             return moment.long(), moment
         padded[:before], padded[before + len(moment) :] = absmax[0], absmax[-1]
     code_map = dynamic_map(signed, moment.device)
-    codes, quantization = kernels().quantize_blockwise(padded, code=code_map, blocksize=BLOCK_SIZE)
+    codes, quantization = functional().quantize_blockwise(padded, code=code_map, blocksize=BLOCK_SIZE)
     ours = slice(before, before + len(moment))
-    return codes[ours], kernels().dequantize_blockwise(codes, quantization)[ours]
+    return codes[ours], functional().dequantize_blockwise(codes, quantization)[ours]
 
 
 def _dynamic(moment: Tensor, signed: bool, parameter: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,19 +58,19 @@ def _linear(moment: Tensor, signed: bool, parameter: Tensor) -> tuple[Tensor, Te
 def _quantile(moment: Tensor, signed: bool, parameter: Tensor) -> tuple[Tensor, Tensor]:
     """Levels at the middles of 256 equally likely ranges, estimated from evenly spaced elements."""
     stride = -(-parameter.numel() // _QUANTILE_SAMPLES)
-    while math.gcd(stride, row_length(parameter)) != 1:  # Else some columns would never be drawn.
+    while math.gcd(stride, parameter.shape[1:].numel()) != 1:  # Else some columns would never be drawn.
         stride += 1
     start = first_element(parameter)
     ours, position = moment[-start % stride :: stride], -(-start // stride)
     sample = moment.new_zeros(-(-parameter.numel() // stride))
     sample[position : position + len(ours)] = ours
-    sample = reduced_over_shards(sample, parameter).sort().values
+    sample = reduce_over_shards(sample, parameter).sort().values
     return _nearest(moment, sample[(2 * torch.arange(256, device=moment.device) + 1) * len(sample) // 512])
 
 
 def _absmax(moment: Tensor, parameter: Tensor) -> Tensor:
     ours = moment.abs().max() if len(moment) else moment.new_zeros(())
-    return reduced_over_shards(ours, parameter, dist.ReduceOp.MAX)
+    return reduce_over_shards(ours, parameter, dist.ReduceOp.MAX)
 
 
 def _nearest(moment: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from ..finetune.batches import deal
-from ..finetune.errors import UserError, brief
+from ..data.steps import deal
+from ..errors import UserError, brief
 from ..finetune.preparation import load_config
 from ..finetune.settings import DEFAULT_MAX_LENGTH, Settings
 from .estimate import Estimate, estimate

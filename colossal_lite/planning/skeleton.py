@@ -10,14 +10,16 @@ import transformers
 from torch import Tensor, nn
 
 from .._compat import slots
-from ..booster import Booster
 from ..finetune import assembly
 from ..finetune.settings import Settings
-from ..plugins import Plugin
-from ..plugins.fsdp_units import choose_units
+from ..interface.precision import Precision
+from ..plugins.fsdp.units import choose_units
 from ..plugins.meta import compute_buffers_left_on_meta
+from ..quantization.config import default_quantization
 from ..quantization.convert import quantized_layers
-from ..transforms.precision import storage_dtype
+from ..transforms.context import Context
+from ..transforms.lora import add_lora
+from ..transforms.order import apply_transforms
 
 
 @dataclass(frozen=True)
@@ -51,60 +53,56 @@ class SkippedBlock(nn.Module):
         self.other_outputs = None if isinstance(outputs, Tensor) else [None] * (len(outputs) - 1)
 
 
-class _NoPlacement(Plugin):
-    _places_weights = True
-
-
 def meta_model(config: Any) -> nn.Module:
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
-def build_skeleton(config: Any, settings: Settings) -> Skeleton:
-    """Its tensors are hollow."""
+def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
+    """It computes on the CPU, but chooses its kernels and chunks as on `device`. Its weights are placeholders."""
     model = meta_model(config)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     skipped = _skip_repeated_blocks(model)
-    # As in assembly.make_booster, whose plugins need a process group.
-    booster = Booster(
-        device="cpu",
-        mixed_precision="bf16" if settings.precision == "auto" else settings.precision,
-        plugin=_NoPlacement(),
-        activation_checkpointing=settings.memory == "lean",
-        fused_loss=True,
-    )
     if not settings.full:
-        model = assembly.add_adapter(settings, booster, model)
-    booster.boost(model)
+        model = assembly.add_adapter(settings, _enable_lora, model)
+    # As assembly.make_booster's Booster would, but that needs a process group and computes on a GPU if there is one.
+    precision, is_lean = Precision(settings.precision.replace("auto", "bf16")), settings.memory == "lean"
+    context = Context("cpu", device, precision, fused_loss=True, activation_checkpointing=is_lean)
+    apply_transforms(model, context)
     assembly.set_training(model, True)
     compute_buffers_left_on_meta(model)
     for layer in quantized_layers(model).values():
         layer.source = None
     replacements: dict[Tensor, Tensor] = {
-        old: nn.Parameter(_hollow(old, storage_dtype(model, old)), old.requires_grad) for old in model.parameters()
+        old: nn.Parameter(_placeholder(old, context.storage_dtype(old)), old.requires_grad)
+        for old in model.parameters()
     }
-    replacements |= {old: _hollow(old, old.dtype) for old in model.buffers() if old.is_meta}
+    replacements |= {old: _placeholder(old, old.dtype) for old in model.buffers() if old.is_meta}
     for module in model.modules():
         for name, old in (slots(module).parameters | slots(module).buffers).items():
             if old is not None and old in replacements:
                 setattr(module, name, replacements[old])
-    units = Counter(choose_units(model, None, []))
+    units = Counter(choose_units(model, None, [], context.read_later))
     units.update(block.like for block in skipped)
     return Skeleton(model, parameters, units, skipped)
 
 
-def is_hollow(tensor: Tensor) -> bool:
+def _enable_lora(model: nn.Module, directory: None, config: Any, quantization: Any, quantize: bool) -> nn.Module:
+    return add_lora(model, directory, config, default_quantization() if quantize else quantization)
+
+
+def is_placeholder(tensor: Tensor) -> bool:
     return tensor.ndim > 0 and not any(tensor.stride())
 
 
-def _hollow(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """One element, repeated. Not a fake tensor, because the fast paths leave tensor subclasses to torch and peft."""
+def _placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """One element, repeated. Meta can't run on a CPU, and the fast paths leave a fake tensor to torch and peft."""
     return torch.zeros((), dtype=dtype).expand(like.shape) if like.numel() > 1 else torch.zeros(like.shape, dtype=dtype)
 
 
 def _skip_repeated_blocks(model: nn.Module) -> list[SkippedBlock]:
     """The first and last of a list stay: the one may need no gradient for its input, and the other feeds the loss."""
-    units, skipped = set(choose_units(model, None, [])), []
+    units, skipped = set(choose_units(model, None, [], set())), []
     for blocks in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
         first_of_kind: dict[Any, nn.Module] = {}
         for index in range(1, len(blocks) - 1):

@@ -3,11 +3,8 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -22,10 +19,9 @@ from .._compat import (
     tree_map_only,
     writes_in_place,
 )
-from ..finetune.batches import pack
+from ..data.steps import pack
 from ..finetune.settings import Settings
-from ..transforms import cross_entropy, tiled_attention
-from .skeleton import Skeleton, build_skeleton, is_hollow
+from .skeleton import Skeleton, build_skeleton, is_placeholder
 
 # Elements. Small tensors stay real, because the model's code branches on positions, labels and masks.
 _LARGEST_REAL = 1 << 22
@@ -74,24 +70,11 @@ class Trace:
 
 def trace_micro_batch(config: Any, settings: Settings, lengths: list[int], device: str) -> Trace:
     """A packed row of samples with these `lengths`, in which every token has a label."""
-    with imitating(device):
-        skeleton = build_skeleton(config, settings)
-        samples = [(np.ones(length, dtype=np.int64),) * 2 for length in lengths]
-        with _Recorder(skeleton, is_packed=len(lengths) > 1) as recorder:
-            skeleton.model(**pack(samples, torch.device("cpu"))).loss.backward()
+    skeleton = build_skeleton(config, settings, device)
+    samples = [(np.ones(length, dtype=np.int64),) * 2 for length in lengths]
+    with _Recorder(skeleton, is_packed=len(lengths) > 1) as recorder:
+        skeleton.model(**pack(samples, torch.device("cpu"))).loss.backward()
     return recorder.trace()
-
-
-@contextmanager
-def imitating(device: str) -> Iterator[None]:
-    """Inside, the library computes on the CPU, but chooses its kernels and chunks as it would on `device`."""
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
-        for sizes in (cross_entropy._CHUNK, cross_entropy._TILE):
-            stack.enter_context(mock.patch.dict(sizes, cpu=sizes[device]))
-        if device != "cpu":
-            stack.enter_context(mock.patch.object(tiled_attention, "suits", lambda *_: False))
-        yield
 
 
 class _Recorder(TorchDispatchMode):
@@ -101,7 +84,7 @@ class _Recorder(TorchDispatchMode):
         self._skeleton, self._fake_mode = skeleton, FakeTensorMode(allow_non_fake_inputs=True)
         tensors = (*skeleton.model.parameters(), *skeleton.model.buffers())
         with self._fake_mode:
-            self._fakes = {id(t): torch.empty(t.shape, dtype=t.dtype) for t in tensors if is_hollow(t)}
+            self._fakes = {id(t): torch.empty(t.shape, dtype=t.dtype) for t in tensors if is_placeholder(t)}
         self._known = {id(tensor.untyped_storage()) for tensor in (*tensors, *self._fakes.values())}
         self._called: list[nn.Module] = []
         self._start, self._loss, self._end = Phase(), Phase(), Phase(is_backward=True)

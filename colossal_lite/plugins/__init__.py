@@ -2,7 +2,7 @@
 
 from .base import DPPluginBase, Plugin
 from .ddp import TorchDDPPlugin
-from .fsdp import TorchFSDPPlugin
-from .fsdp_qlora import FSDPQLoRAPlugin
+from .fsdp.plugin import TorchFSDPPlugin
+from .fsdp.qlora import FSDPQLoRAPlugin
 
 __all__ = ["DPPluginBase", "FSDPQLoRAPlugin", "Plugin", "TorchDDPPlugin", "TorchFSDPPlugin"]

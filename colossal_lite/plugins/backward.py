@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._compat import at_end_of_backward, tree_leaves
+from ..distributed.peers import Peers
 from ..interface import ModelWrapper
-from ..peers import Peers
 
 
 class BackwardWatcher:
@@ -60,6 +60,12 @@ class DataParallelModel(ModelWrapper):
             for norm in module.modules()
             if share_statistics and getattr(norm, "track_running_stats", False) and type(norm) is not nn.SyncBatchNorm
         ]
+
+    def __deepcopy__(self, _: Any) -> NoReturn:
+        raise TypeError(
+            "A model that is spread over ranks can't be copied. Copy it before boost(), and boost the copy. For its "
+            "trained weights, call booster.save_model() on this one and load_model() on the copy."
+        )
 
     def _require_synchronized_gradients(self) -> None:
         if self._unsynchronized:

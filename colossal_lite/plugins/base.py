@@ -1,23 +1,23 @@
 """The plugins' base classes. Every method has a default, so a new plugin overrides only what it changes."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..accelerator import get_accelerator
 from ..checkpoint_io import CheckpointIO, GeneralCheckpointIO
 from ..cluster import require_launch
+from ..distributed.mesh import DATA_PARALLEL, Mesh
 from ..interface import ModelWrapper, OptimizerWrapper
-from ..quantization import BnbQuantizationConfig, FP8Config
-from ..quantization.convert import quantized_layers, swap_modules
-from .loader import ResumableLoader
+from ..quantization import BnbQuantizationConfig
+from ..quantization.convert import quantized_layers
+from ..transforms.context import Context
+from .loader import ResumableLoader, make_sampler
 
 Configured = tuple[Any, Any, Any, Any, Any]
 
@@ -81,26 +81,24 @@ class Plugin:
     def supported_devices(self) -> list[str]:
         return ["cuda", "cpu"]
 
-    def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
-        """Checks, and swaps of modules, that have to come before Booster wraps the modules' methods."""
+    def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
+        """Checks, and swaps of modules, that have to come before Booster patches the modules' methods."""
         return model
 
 
 class DPPluginBase(Plugin):
     """A plugin under which each rank trains on its own part of the data."""
 
-    _group: dist.ProcessGroup | None = None
-
     def __init__(self) -> None:
         require_launch(type(self).__name__)
-        self.rank, self.world_size = self._process_group.rank(), self._process_group.size()
+        self.rank, self.world_size = self._mesh.rank(*DATA_PARALLEL), self._mesh.size(*DATA_PARALLEL)
 
-    @property
-    def _process_group(self) -> dist.ProcessGroup:
-        return self._group or dist.group.WORLD  # type: ignore[return-value]
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        return Mesh()
 
     def get_checkpoint_io(self) -> CheckpointIO:
-        return CheckpointIO(self._process_group)
+        return CheckpointIO(self._mesh.whole_group)
 
     def prepare_dataloader(
         self,
@@ -127,47 +125,10 @@ class DPPluginBase(Plugin):
                 "prepare_dataloader() makes the sampler. Pass its class as distributed_sampler_cls, or build a "
                 "DataLoader yourself."
             )
-        return ResumableLoader(
-            dataset,
-            rank=self.rank,
-            world_size=self.world_size,
-            shuffle=shuffle,
-            seed=seed,
-            sampler_class=distributed_sampler_cls,
-            after_uneven_epoch=self._wait_for_longer_ranks if evaluation else None,
-            batch_size=batch_size,
-            drop_last=drop_last,
-            pin_memory=pin_memory,
-            num_workers=num_workers,
-            **kwargs,
-        )
+        split = {"num_replicas": self.world_size, "rank": self.rank, "shuffle": shuffle, "seed": seed}
+        sampler = make_sampler(dataset, distributed_sampler_cls, evaluation, drop_last=drop_last, **split)
+        kwargs.update(batch_size=batch_size, drop_last=drop_last, pin_memory=pin_memory, num_workers=num_workers)
+        return ResumableLoader(dataset, sampler, split, self._wait_for_longer_ranks if evaluation else None, **kwargs)
 
     def _wait_for_longer_ranks(self) -> None:
         """Called by a rank that has run out of evaluation batches."""
-
-    def _before_transforms(self, model: nn.Module, compute_dtype: torch.dtype | None) -> nn.Module:
-        # SyncBatchNorm has no CPU kernel.
-        if self._places_weights and self.world_size > 1 and get_accelerator().name != "cpu":
-            return synchronize_batch_norms(model, self._process_group)
-        return model
-
-
-def synchronize_batch_norms(model: nn.Module, group: dist.ProcessGroup) -> nn.Module:
-    """torch's converter also replaces subclasses, and loses what their forward adds, such as a fused activation."""
-    converted = {
-        module: nn.SyncBatchNorm.convert_sync_batchnorm(module, group)
-        for module in model.modules()
-        if type(module).forward is nn.BatchNorm2d.forward
-    }
-    if model in converted:
-        return converted[model]
-    swap_modules(model, converted)
-    return model
-
-
-def fp8_config(fp8_communication: bool | FP8Config) -> FP8Config | None:
-    if isinstance(fp8_communication, FP8Config):
-        return fp8_communication
-    if not isinstance(fp8_communication, bool):
-        raise TypeError(f"fp8_communication takes True, False or an FP8Config, got {fp8_communication!r}.")
-    return FP8Config() if fp8_communication else None

@@ -1,31 +1,27 @@
 """Every rank holds the whole model, and gradients are averaged."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from .._compat import DDP_SYNCS_BUFFERS, inputs_on
 from ..accelerator import get_accelerator
-from ..interface import ModelWrapper, OptimizerWrapper
-from ..peers import Peers
-from ..quantization import FP8Config
-from ..quantization.fp8.attach import attach_to_ddp
+from ..checkpoint_io import CheckpointIO, TorchDDPCheckpointIO
+from ..comm.config import FP8Config
+from ..comm.ddp import attach_to_ddp
+from ..distributed.peers import Peers
+from ..interface import ModelWrapper
+from ..transforms.context import Context
 from .backward import BackwardWatcher, DataParallelModel
-from .base import Configured, DPPluginBase, fp8_config
-from .optimizer_swap import optimizer_following
 from .placement import Placement
+from .wrapping import WrappingPlugin
 
 
-class TorchDDPPlugin(DPPluginBase):
+class TorchDDPPlugin(WrappingPlugin):
     """The arguments are `DistributedDataParallel`'s. `check_reduction` has no effect there either."""
-
-    _places_weights = True
 
     def __init__(
         self,
@@ -37,7 +33,7 @@ class TorchDDPPlugin(DPPluginBase):
         static_graph: bool = False,
         fp8_communication: bool | FP8Config = False,
     ) -> None:
-        super().__init__()
+        super().__init__(fp8_communication)
         self._options: dict[str, Any] = {
             DDP_SYNCS_BUFFERS: broadcast_buffers,
             "bucket_cap_mb": bucket_cap_mb,
@@ -45,32 +41,22 @@ class TorchDDPPlugin(DPPluginBase):
             "gradient_as_bucket_view": gradient_as_bucket_view,
             "static_graph": static_graph,
         }
-        self._fp8 = fp8_config(fp8_communication)
 
-    def configure(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer | None = None,
-        criterion: Callable[..., Any] | None = None,
-        dataloader: DataLoader | None = None,
-        lr_scheduler: Any = None,
-    ) -> Configured:
-        peers = Peers(self._process_group)
-        with optimizer_following(model, optimizer):
-            Placement(model, peers).place_whole(share_buffers=self._options[DDP_SYNCS_BUFFERS])
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return TorchDDPCheckpointIO(self._mesh.whole_group)
+
+    def _wrap(self, model: nn.Module, optimizer: Any, context: Context) -> ModelWrapper:
+        Placement(model, self._mesh.peers, context).place_whole(share_buffers=self._options[DDP_SYNCS_BUFFERS])
         # DDP refuses a model with nothing to train, such as a frozen reference.
-        wrapped = ModelWrapper(model)
-        if any(parameter.requires_grad for parameter in model.parameters()):
-            device = get_accelerator().get_current_device()
-            device_ids = None if device.type == "cpu" else [device]
-            ddp = DistributedDataParallel(
-                model, device_ids, process_group=peers.group, init_sync=False, **self._options
-            )
-            ddp.training = model.training
-            wrapped = DDPModel(ddp, peers)
-            if self._fp8 is not None:
-                wrapped.fp8_state = attach_to_ddp(ddp, self._fp8)
-        return wrapped, optimizer and OptimizerWrapper(optimizer), criterion, dataloader, lr_scheduler
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return ModelWrapper(model)
+        device, group = get_accelerator().get_current_device(), self._mesh.group("replicate")
+        device_ids = None if device.type == "cpu" else [device]
+        ddp = DistributedDataParallel(model, device_ids, process_group=group, init_sync=False, **self._options)
+        ddp.training = model.training
+        wrapped = DDPModel(ddp, self._mesh.peers)
+        wrapped.fp8_state = attach_to_ddp(ddp, self._fp8) if self._fp8 else None
+        return wrapped
 
 
 class DDPModel(DataParallelModel):

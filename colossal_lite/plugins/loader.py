@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -33,38 +33,27 @@ class _Resumable:
         return islice(super().__iter__(), self.skipped, None)  # type: ignore[misc]
 
 
+def make_sampler(dataset: Dataset, sampler_class: type | None, evaluation: bool, **options: Any) -> Any:
+    if isinstance(dataset, IterableDataset):
+        raise TypeError("prepare_dataloader() needs a dataset with indices. Split a stream by rank yourself.")
+    base = sampler_class or (_EachSampleOnce if evaluation else DistributedSampler)
+    accepted = inspect.signature(base).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        options = {name: options[name] for name in options if name in accepted or name not in ("seed", "drop_last")}
+    return type(base.__name__, (_Resumable, base), {})(dataset, **options)
+
+
 class ResumableLoader(DataLoader):
-    """Its place counts samples over all ranks, so it holds for any rank count."""
+    """Its place counts samples over all ranks, so it holds for any rank count. `split` has the sampler's options."""
 
     sampler: Any
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        *,
-        rank: int,
-        world_size: int,
-        shuffle: bool,
-        seed: int,
-        sampler_class: type | None,
-        after_uneven_epoch: Callable[[], None] | None,
-        **options: Any,
-    ) -> None:
-        if isinstance(dataset, IterableDataset):
-            raise TypeError("prepare_dataloader() needs a dataset with indices. Split a stream by rank yourself.")
-        base = sampler_class or (DistributedSampler if after_uneven_epoch is None else _EachSampleOnce)
-        accepted = inspect.signature(base).parameters
-        extras = {"seed": seed, "drop_last": options["drop_last"]}
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-            extras = {name: value for name, value in extras.items() if name in accepted}
-        sampler = type(base.__name__, (_Resumable, base), {})(
-            dataset, num_replicas=world_size, rank=rank, shuffle=shuffle, **extras
-        )
+    def __init__(self, dataset: Any, sampler: Any, split: dict[str, Any], after_epoch: Any, /, **options: Any) -> None:
         # Without a generator of its own, starting an epoch would draw from the one that dropout uses.
         self._worker_seeds = None if options.get("generator") else options.setdefault("generator", torch.Generator())
         super().__init__(dataset, sampler=sampler, **options)
-        self._rank, self._world_size, self._seed, self._shuffle = rank, world_size, seed, shuffle
-        self._after_uneven_epoch = after_uneven_epoch
+        self._rank, self._world_size, self._seed = split["rank"], split["num_replicas"], split["seed"]
+        self._shuffle, self._after_uneven_epoch = split["shuffle"], after_epoch
         self._place = (0, 0)  # epoch, and samples handed out in it
         self._resuming = False
         self._took_one_resumed_batch = False

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import shards
 from .._compat import unsaved_buffers, write_count
+from ..distributed import shards
 from ..quantization.layers import QuantizedLinear
 from ..transforms.structure import is_pretrained_model, outermost
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from .. import shards
+from ..distributed import shards
 from ..interface.optimizer import parameters_of
 from ..optim.adapt import adapt_optimizer
 
@@ -46,15 +46,15 @@ def optimizer_following(model: nn.Module, optimizer: Optimizer | None) -> Iterat
 def require_trainable_parameters(model: nn.Module, optimizer: Optimizer) -> None:
     known = set(model.parameters())
     trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-    strangers = sum(parameter not in known for parameter in trainable)
-    if strangers == len(trainable):
+    foreign = sum(parameter not in known for parameter in trainable)
+    if foreign == len(trainable):
         raise ValueError(
             "The optimizer holds none of the model's trainable parameters. Build it from this model, after "
             "enable_lora() and before boost()."
         )
-    if strangers:
+    if foreign:
         warnings.warn(
-            f"{strangers} of the optimizer's parameters aren't in the model, so their gradients won't be averaged over "
+            f"{foreign} of the optimizer's parameters aren't in the model, so their gradients won't be averaged over "
             "the ranks. Make them part of the model.",
             stacklevel=4,
         )

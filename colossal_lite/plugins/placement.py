@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import shards
 from .._compat import shardable_dtype
 from ..accelerator import get_accelerator
-from ..peers import Peers
+from ..distributed import shards
+from ..distributed.peers import Peers
 from ..quantization.convert import quantized_layers
-from ..transforms.precision import storage_dtype
+from ..transforms.context import Context
 from .meta import UnfilledGuard, compute_buffers_left_on_meta
 
 _SAMPLED_VALUES = 64
@@ -23,8 +23,8 @@ _SAMPLED_VALUES = 64
 class Placement:
     """Frozen weights usually come from the same files on every rank, so they travel only if a sample differs."""
 
-    def __init__(self, model: nn.Module, peers: Peers, broadcast_frozen: bool = False) -> None:
-        self._model, self._peers = model, peers
+    def __init__(self, model: nn.Module, peers: Peers, context: Context, broadcast_frozen: bool = False) -> None:
+        self._model, self._peers, self._context = model, peers, context
         self._device = get_accelerator().get_current_device()
         self._unfilled: list[str] = []
         with peers.failing_together():
@@ -82,10 +82,9 @@ class Placement:
                 values = parameter
             else:
                 values = self._from_rank_zero(name, parameter.detach())
-                is_cut = group is not None and parameter not in kept_whole
-                if group is not None and is_cut:
-                    values = values[shards.chunk_rows(len(values), group.rank(), group.size())]
-                dtype = storage_dtype(self._model, parameter)
+                if is_cut := group is not None and parameter not in kept_whole:
+                    values = values[shards.chunk(len(values), group)]
+                dtype = self._context.storage_dtype(parameter)
                 if values.is_meta:
                     self._unfilled.append(name)
                     values = torch.empty(values.shape, dtype=dtype, device=device)

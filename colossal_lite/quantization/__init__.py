@@ -1,9 +1,9 @@
 """Quantized weights and FP8 communication."""
 
+from ..comm.config import FP8Config
 from . import fp8, utils
 from .config import BnbQuantizationConfig
 from .convert import quantize_model
-from .fp8.config import FP8Config
 from .int_codes import IntCodes
 from .layers import Linear4bit, Linear8bit
 

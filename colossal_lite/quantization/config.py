@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+from ..interface.precision import DTYPES
 
 
 @dataclass
@@ -35,8 +35,12 @@ class BnbQuantizationConfig:
                 raise TypeError(f"{option} takes a list of module names: write [{names!r}].")
 
 
+def default_quantization() -> BnbQuantizationConfig:
+    return BnbQuantizationConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+
+
 def _parse_dtype(option: str, value: str | torch.dtype) -> torch.dtype:
-    dtype = _DTYPES.get(value) if isinstance(value, str) else value
-    if dtype is None or dtype not in _DTYPES.values():
+    dtype = DTYPES.get(value) if isinstance(value, str) else value
+    if dtype is None or dtype not in DTYPES.values():
         raise ValueError(f"{option} must be 'fp32', 'fp16', 'bf16' or one of those torch dtypes, got {value!r}.")
     return dtype

@@ -38,9 +38,8 @@ def require_config(config: object) -> None:
 def warn_if_quantized_otherwise(model: nn.Module, config: BnbQuantizationConfig) -> None:
     adopt_bitsandbytes_layers(model)
     wanted = ("int8", False) if config.load_in_8bit else (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant)
-    for kind, nested in {(layer.format.kind, layer.format.nested) for layer in quantized_layers(model).values()} - {
-        wanted
-    }:
+    present = {(layer.format.kind, layer.format.nested) for layer in quantized_layers(model).values()}
+    for kind, nested in present - {wanted}:
         warnings.warn(
             f"The model is quantized already, to {kind}{' with double quantization' * nested}, and stays so. "
             "Load it unquantized for this config to apply.",
@@ -82,9 +81,9 @@ def choose_layers(model: nn.Module, config: BnbQuantizationConfig) -> set[nn.Mod
 def replace_layers(model: nn.Module, chosen: set[nn.Module], config: BnbQuantizationConfig) -> None:
     """Swaps the `chosen` layers for quantized ones, which make their codes on first use."""
     swap_modules(model, {layer: _quantized_version(layer, config) for layer in chosen})
-    kept_wide = config.keep_in_fp32_modules or ()
+    kept_in_fp32 = config.keep_in_fp32_modules or ()
     for name, module in model.named_modules():
-        dtype = torch.float32 if is_named(name, kept_wide) else config.torch_dtype
+        dtype = torch.float32 if is_named(name, kept_in_fp32) else config.torch_dtype
         if isinstance(dtype, torch.dtype) and not getattr(module, "travels_exactly", False):
             if isinstance(module, QuantizedLinear):
                 module.weight_dtype = dtype
@@ -109,9 +108,9 @@ def adopt_bitsandbytes_layers(model: nn.Module) -> None:
                 wrapper.__class__ = sys.modules["peft.tuners.lora"].Linear
 
 
-def dense_version(layer: QuantizedLinear) -> nn.Linear:
-    dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
-    dense.weight, dense.bias = nn.Parameter(layer.dequantize()), layer.bias
+def dense_linear(weight: torch.Tensor, bias: nn.Parameter | None) -> nn.Linear:
+    dense = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    dense.weight, dense.bias = nn.Parameter(weight), bias  # type: ignore[assignment]
     return dense
 
 

@@ -3,9 +3,8 @@
 Scales are fp32 values viewed as int32, so that neither mixed precision nor `model.to(dtype)` can round them.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,25 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..digest import partial_digest
-from ..shards import chunk_rows
+from ..distributed.shards import chunk
+from ..kernels import bnb
 
 _NESTED_BLOCK = 256
 # Quantizing needs some 20 bytes of scratch a weight, so it goes piece by piece.
 _PIECE = {"cpu": 1 << 18, "cuda": 1 << 26}
-
-
-@functools.cache
-def _bitsandbytes():  # type: ignore[no-untyped-def]
-    # Imported on first use: it takes seconds, and most of the library doesn't need it.
-    import bitsandbytes.functional
-
-    return bitsandbytes.functional
-
-
-@functools.cache
-def _dynamic_map(device: torch.device) -> Tensor:
-    with torch.inference_mode(False), torch.device("cpu"):
-        return _bitsandbytes().create_dynamic_map().to(device)
 
 
 def _ceil_div(count: int, size: int) -> int:
@@ -43,12 +29,6 @@ class Origin(NamedTuple):
 
     dtype: torch.dtype
     digests: Tensor  # of the weight, and of the codes and the scales that it gave
-
-
-class Encoded(NamedTuple):
-    codes: Tensor
-    scales: Tensor
-    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -80,10 +60,9 @@ class WeightFormat:
         blocks = self.block_count
         return 1 + _ceil_div(blocks, _NESTED_BLOCK) + _ceil_div(blocks, 4) if self.nested else blocks
 
-    def encode(self, weight: Tensor, device: torch.device, group: dist.ProcessGroup | None = None) -> Encoded:
-        """Computed on `device`. With a `group`, each rank reads and makes only its own shard."""
-        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        own = chunk_rows(self.code_count, rank, ranks)
+    def encode(self, weight: Tensor, device: torch.device, group: Any = None) -> tuple[Tensor, Tensor, Origin]:
+        """Codes and scales, made on `device`. With a `group`, each rank reads and makes only its own shard."""
+        own = chunk(self.code_count, group)
         codes_per_block = self.block // self.weights_per_code
         first, end = own.start // codes_per_block, _ceil_div(own.stop, codes_per_block)
         codes = torch.empty(own.stop - own.start, dtype=self.code_dtype, device=device)
@@ -101,19 +80,19 @@ class WeightFormat:
             kept_values = values[skipped * self.weights_per_code :][: len(kept) * self.weights_per_code]
             digest += partial_digest(kept_values, (own.start + at) * self.weights_per_code)
         digests = torch.stack([digest, partial_digest(codes, own.start)])
-        if ranks > 1:
+        if group is not None and group.size() > 1:
             dist.all_reduce(absmax, dist.ReduceOp.MAX, group)
             dist.all_reduce(digests, group=group)
         scales = self._encode_scales(absmax)
         origin = Origin(weight.dtype, torch.cat([digests, partial_digest(scales, 0)[None]]))
-        return Encoded(codes, scales[chunk_rows(self.scale_count, rank, ranks)].clone(), origin)
+        return codes, scales[chunk(self.scale_count, group)].clone(), origin
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         absmax = self._decode_scales(scales)
         if self.kind == "int8":
             dense = torch.empty(self.rows, self.columns, dtype=dtype, device=codes.device)
             return torch.mul(codes.view_as(dense), absmax[:, None] / 127, out=dense)
-        _bitsandbytes()
+        bnb.functional()
         # Decoded as one block a row: bitsandbytes' AVX-512 kernel takes the wrong scales if a block spans two rows.
         if padding := self.block_count * self.block // 2 - len(codes):
             codes = F.pad(codes, (0, padding))
@@ -121,6 +100,13 @@ class WeightFormat:
             codes, absmax, self.block, self.kind, (self.block_count, self.block), dtype
         )
         return dense.view(-1)[: self.rows * self.columns].view(self.rows, self.columns)
+
+    def multiply(self, rows: Tensor, codes: Tensor, scales: Tensor, transposed: bool) -> Tensor:
+        if torch.compiler.is_compiling():
+            sizes = [self.rows, self.columns, self.block, int(self.nested)]
+            return _opaque_multiply(rows, codes, scales, self.kind, sizes, transposed)
+        dense = self.decode(codes, scales, rows.dtype)
+        return rows @ (dense.T if transposed else dense)
 
     def _read_blocks(self, weight: Tensor, first: int, end: int) -> Tensor:
         start, stop = first * self.block, end * self.block
@@ -130,11 +116,11 @@ class WeightFormat:
 
     def _encode_blocks(self, values: Tensor) -> tuple[Tensor, Tensor]:
         if self.kind == "int8":
-            codes, absmax, _ = _bitsandbytes().int8_vectorwise_quant(values.view(-1, self.block).half())
+            codes, absmax, _ = bnb.functional().int8_vectorwise_quant(values.view(-1, self.block).half())
             return codes.view(-1), absmax
         if values.dtype == torch.float64:
             values = values.float()
-        codes, state = _bitsandbytes().quantize_4bit(values, blocksize=self.block, quant_type=self.kind)
+        codes, state = bnb.functional().quantize_4bit(values, blocksize=self.block, quant_type=self.kind)
         return codes.view(-1), state.absmax
 
     def _encode_scales(self, absmax: Tensor) -> Tensor:
@@ -145,7 +131,7 @@ class WeightFormat:
         torch.set_num_threads(1)
         offset = absmax.mean()
         torch.set_num_threads(threads)
-        scale_codes, state = _bitsandbytes().quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
+        scale_codes, state = bnb.functional().quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
         return pack_nested_scales(offset, state.absmax, scale_codes)
 
     def _decode_scales(self, scales: Tensor) -> Tensor:
@@ -154,11 +140,23 @@ class WeightFormat:
             return floats
         end = 1 + _ceil_div(self.block_count, _NESTED_BLOCK)
         scale_codes = scales[end:].view(torch.uint8)[: self.block_count]
-        table = _dynamic_map(scales.device)
+        table = bnb.dynamic_map(True, scales.device)
         centred = torch.ops.bitsandbytes.dequantize_blockwise.default(
             scale_codes, floats[1:end], table, _NESTED_BLOCK, torch.float32
         )
         return centred.add_(floats[0])
+
+
+# The compiler would notice that both passes decode the same weight, and keep it in between.
+@torch.library.custom_op("colossal_lite::quantized_matmul", mutates_args=())
+def _opaque_multiply(rows: Tensor, codes: Tensor, scales: Tensor, kind: str, sizes: list[int], flip: bool) -> Tensor:
+    dense = WeightFormat(kind, sizes[0], sizes[1], sizes[2], bool(sizes[3])).decode(codes, scales, rows.dtype)
+    return rows @ (dense.T if flip else dense)
+
+
+@_opaque_multiply.register_fake
+def _(rows: Tensor, codes: Tensor, scales: Tensor, kind: str, sizes: list[int], flip: bool) -> Tensor:
+    return rows.new_empty(rows.shape[0], sizes[0] if flip else sizes[1])
 
 
 def pack_nested_scales(offset: Tensor, outer_scales: Tensor, scale_codes: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import shards
 from .._compat import Convertible, make_wrapper_subclass, no_torch_function, tree_map_only, writes_in_place
 from ..accelerator import get_accelerator
+from ..distributed import shards
+from ..kernels.linear import StoredWeight, autocast_dtype, stored_linear
 from .formats import Origin, WeightFormat
-from .matmul import StoredWeight, autocast_dtype, stored_linear
 
 
 class QuantizedLinear(Convertible, nn.Linear):

@@ -6,14 +6,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from .structure import find_blocks, wrap_method
+from .context import Context
+from .patching import patch
+from .structure import find_blocks
 
 
-def apply_compile(model: nn.Module) -> None:
-    for block in find_blocks(model) or [model]:
-        wrap_method(block, "forward", _call_compiled, torch.compile(block.forward))
+def find(model: nn.Module) -> list[nn.Module]:
+    return find_blocks(model) or [model]
 
 
-def _call_compiled(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # Generation changes shapes and its cache with every token, and would spend its time compiling.
-    return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+def apply(block: nn.Module, _: Context) -> None:
+    patch(block, "forward", _Compiler())
+
+
+class _Compiler:
+    compiled: Any = None
+
+    def __call__(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.compiled = self.compiled or torch.compile(eager)
+        # Generation changes shapes and its cache with every token, and would spend its time compiling.
+        return (self.compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+
+    def __getstate__(self) -> None:
+        """A copy compiles anew: the compiled function is bound to the original's weights."""

@@ -13,28 +13,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cross_entropy import LogitTransform, head_cross_entropy
-from .structure import is_instance, is_pretrained_model, outermost, wrap_method
+from ..kernels.cross_entropy import Logits, head_cross_entropy
+from .context import Context
+from .patching import patch
+from .structure import is_instance, is_pretrained_model, outermost
 
 _PROBE = (-96.0, -12.0, -1.0, 0.0, 0.5, 6.0, 24.0, 192.0)
 
 
-def apply_fused_loss(model: nn.Module) -> None:
-    models = outermost(model, is_pretrained_model)
-    if not models:
-        _warn_of_fallback(model, "it isn't a Hugging Face causal language model")
-    for pretrained in models:
-        if reason := _obstacle(pretrained):
-            _warn_of_fallback(pretrained, reason)
-        else:
-            _FusedLoss(pretrained)
+def find(model: nn.Module) -> list[nn.Module]:
+    return outermost(model, is_pretrained_model) or [model]
 
 
-def _warn_of_fallback(model: nn.Module, reason: str) -> None:
-    warnings.warn(f"fused_loss=True falls back to {type(model).__name__}'s own loss: {reason}.", stacklevel=3)
+def apply(model: nn.Module, context: Context) -> None:
+    if reason := _obstacle(model):
+        _fall_back(model, context, reason)
+    else:
+        _FusedLoss(model, context)
+
+
+def _fall_back(model: nn.Module, context: Context, reason: str) -> None:
+    context.decline("fused_loss", model, reason)
+    warnings.warn(f"fused_loss=True falls back to {type(model).__name__}'s own loss: {reason}.", stacklevel=5)
 
 
 def _obstacle(model: Any) -> str | None:
+    if not is_pretrained_model(model):
+        return "it isn't a Hugging Face causal language model"
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     if model.get_output_embeddings() is None or getattr(model.config, "is_encoder_decoder", False):
@@ -49,18 +54,17 @@ class _UnknownLogitsError(Exception):
 
 
 class _FusedLoss:
-    def __init__(self, model: Any) -> None:
-        self.model, self.head = model, model.get_output_embeddings()
+    def __init__(self, model: Any, context: Context) -> None:
+        self.model, self.context, self.head = model, context, model.get_output_embeddings()
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        self.transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+        self.transform = Logits(scale, getattr(config, "final_logit_softcapping", None), context.tuned_for)
         self.labels_position = list(inspect.signature(model.forward).parameters).index("labels")
         self.enabled, self.verified, self.intercepting = True, False, False
         self.hidden: Tensor | None = None
-        # The loss reads the head's weight after the head has returned.
-        self.head._never_a_unit = True
-        wrap_method(self.head, "forward", self._call_head)
-        wrap_method(model, "forward", self._call_model)
+        context.read_later.add(self.head)
+        patch(self.head, "forward", self._call_head)
+        patch(model, "forward", self._call_model)
 
     def _call_model(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_position] if len(args) > self.labels_position else kwargs.get("labels")
@@ -74,7 +78,7 @@ class _FusedLoss:
         finally:
             self.model.loss_function, self.intercepting, self.hidden = own_loss, False, None
         if not self.enabled:
-            _warn_of_fallback(self.model, "it changes its logits in a way that its config doesn't describe")
+            _fall_back(self.model, self.context, "it changes its logits in a way that its config doesn't describe")
             return forward(*args, **kwargs)
         if isinstance(outputs, tuple):
             return outputs[0], None, *outputs[2:]

@@ -8,26 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .structure import wrap_method
+from ..kernels.rms_norm import RMSNorm
+from .context import Context
+from .patching import patch
 
 
-def apply_lean_norms(model: nn.Module) -> None:
-    norm: Any
-    for norm in model.modules():
-        is_untouched = "forward" not in vars(norm) and getattr(norm, "weight", None) is not None
-        if is_untouched and _computes_as_llamas(norm.__class__):
-            wrap_method(norm, "forward", _call_lean, norm)
+def find(model: nn.Module) -> list[nn.Module]:
+    norms = (module for module in model.modules() if type(module).__name__.endswith("RMSNorm"))
+    return [norm for norm in norms if type(norm).__module__.startswith("transformers.")]
+
+
+def apply(norm: Any, _: Context) -> str | None:
+    if "forward" in vars(norm):
+        return "its forward has been replaced"
+    if getattr(norm, "weight", None) is None or not _computes_as_llamas(norm.__class__):
+        return "it computes something else than Llama's"
+    patch(norm, "forward", _call_lean, norm)
+    return None
 
 
 @functools.cache
 def _computes_as_llamas(norm_class: Any) -> bool:
     """Each model family has its own copy of the class, and some, like Gemma's, compute something else."""
-    if not (norm_class.__module__.startswith("transformers.") and norm_class.__name__.endswith("RMSNorm")):
-        return False
     rows = torch.linspace(-2, 3, 16, device="cpu").view(2, 8)
     stand_in = SimpleNamespace(weight=rows[1].clone(), variance_epsilon=0.25)
     try:
-        return torch.allclose(norm_class.forward(stand_in, rows), _RMSNorm.apply(rows, stand_in.weight, 0.25))
+        return torch.allclose(norm_class.forward(stand_in, rows), RMSNorm.apply(rows, stand_in.weight, 0.25))
     except (AttributeError, TypeError, RuntimeError):
         return False
 
@@ -36,23 +42,4 @@ def _call_lean(norm: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: 
     # The compiler does better by itself, and in fp32 there are no copies to save.
     if kwargs or len(args) != 1 or args[0].element_size() != 2 or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-    return _RMSNorm.apply(args[0], norm.weight, norm.variance_epsilon)
-
-
-class _RMSNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = inputs.to(torch.float32, copy=True)
-        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / wide.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(inputs, weight, scale)
-        return weight * wide.mul_(scale).to(inputs.dtype)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        inputs, weight, scale = ctx.saved_tensors
-        normed = inputs.float().mul_(scale)
-        grad_weight = (grad * normed).sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
-        grad_normed = (grad * weight).float()
-        along_input = torch.linalg.vecdot(grad_normed, normed).unsqueeze(-1) / inputs.shape[-1]
-        return grad_normed.addcmul_(normed, along_input, value=-1).mul_(scale).to(inputs.dtype), grad_weight, None
+    return RMSNorm.apply(args[0], norm.weight, norm.variance_epsilon)

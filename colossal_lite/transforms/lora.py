@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, get_peft_model
+from peft import LoraRuntimeConfig, PeftConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
@@ -15,6 +15,12 @@ from .._compat import load_whole_adapter
 from ..quantization import convert
 from ..quantization.config import BnbQuantizationConfig
 from ..quantization.layers import QuantizedLinear
+
+
+class _RuntimeConfig(LoraRuntimeConfig):
+    """peft's place for what it doesn't save. Loading a base later must leave a pretrained adapter's copies alone."""
+
+    is_pretrained = False
 
 
 def add_lora(
@@ -31,14 +37,8 @@ def add_lora(
         raise ValueError("DoRA starts from the norms of the weights. Load the model instead of building it on meta.")
     # peft trains a copy of these, which it can only do in floating point.
     trained = [*(config.modules_to_save or ()), *(("classifier", "score") if config.task_type == "SEQ_CLS" else ())]
-    convert.swap_modules(
-        model,
-        {
-            layer: convert.dense_version(layer)
-            for name, layer in already_quantized.items()
-            if convert.is_named(name, trained)
-        },
-    )
+    copied = [layer for name, layer in already_quantized.items() if convert.is_named(name, trained)]
+    convert.swap_modules(model, {layer: convert.dense_linear(layer.dequantize(), layer.bias) for layer in copied})
 
     # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
     adapted = get_peft_model(model, config)
@@ -65,6 +65,8 @@ def _adapter_config(pretrained_dir: str | os.PathLike[str] | None, lora_config: 
     # peft writes into the config that it is given.
     config = copy.deepcopy(lora_config)
     config.inference_mode = False
+    config.runtime_config = _RuntimeConfig(config.runtime_config.ephemeral_gpu_offload)
+    config.runtime_config.is_pretrained = pretrained_dir is not None
     return config
 
 
@@ -75,8 +77,6 @@ def _load_adapter(adapted: Any, directory: str | os.PathLike[str]) -> None:
         if parameter.requires_grad and not parameter.is_meta and parameter.element_size() < 4:
             parameter.data = parameter.data.float()
     load_whole_adapter(adapted, str(directory), is_trainable=True, torch_device="cpu", low_cpu_mem_usage=on_meta)
-    # Loading a base checkpoint later must leave the trained copies in modules_to_save alone.
-    adapted._adapter_is_pretrained = True
 
 
 def _create_adapters_left_on_meta(model: Any) -> None:

@@ -4,91 +4,82 @@ It is autocast under every plugin, not FSDP's casting of parameters, so that all
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import NormWithStatistics, slots, tree_map_only
+from .._compat import NormWithStatistics, tree_map_only
 from ..interface.precision import Precision
+from ..kernels.linear import StoredWeight, autocast_dtype, stored_linear
 from ..quantization.convert import quantized_layers
 from ..quantization.layers import QuantizedLinear
-from ..quantization.matmul import StoredWeight, autocast_dtype, stored_linear
-from .structure import is_indivisible, wrap_method
+from .context import HALF_DTYPES
+from .patching import patch, swapped_tensors
+from .structure import is_indivisible
 
-_NARROW = (torch.float16, torch.bfloat16)
-# Autocast hands these whatever dtype the activations have, and they refuse fp32 ones beside narrow weights.
+# Autocast hands these whatever dtype the activations have, and they refuse fp32 ones beside 16-bit weights.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, NormWithStatistics)
 
 
-def apply_precision(model: nn.Module, precision: Precision, device: torch.device) -> None:
-    """The wrappers read the dtype at each call, because a resumed run may go back to the one that it began in."""
-    # The plugin widens the trainable weights as it places them: FSDP only ever holds its own shard in fp32.
-    model._trains_in_fp32 = True  # type: ignore[assignment]
+def apply(model: nn.Module, context: Any) -> None:
+    """The patches read the dtype at each call, because a resumed run may go back to the one that it began in."""
+    precision = context.mixed_precision
     for module in model.modules():
         _adapt_weights(module, precision)
-    quantized = [layer for layer in quantized_layers(model).values() if layer.weight_dtype in _NARROW]
-    _set_weight_dtype(quantized, precision.dtype)
+    autocast = _Autocast(model, context.device_type, precision)
     for method in ("forward", "generate"):
         if precision.dtype != torch.float32 and hasattr(model, method):
-            wrap_method(model, method, _call_under_autocast, device.type, precision, quantized)
+            patch(model, method, autocast)
 
 
-def storage_dtype(model: nn.Module, parameter: Tensor) -> torch.dtype:
-    widens = parameter.requires_grad and parameter.dtype in _NARROW and model.__dict__.get("_trains_in_fp32")
-    return torch.float32 if widens else parameter.dtype
+def _upcast(values: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, values)
 
 
-def _widen(values: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor, values)
+class _Autocast:
+    def __init__(self, model: nn.Module, device_type: str, precision: Precision) -> None:
+        self.device_type, self.precision = device_type, precision
+        self.quantized = [layer for layer in quantized_layers(model).values() if layer.weight_dtype in HALF_DTYPES]
+        self._follow(precision.dtype)
 
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._follow(dtype := self.precision.dtype)
+        if dtype == torch.float32:
+            return method(*args, **kwargs)
+        # The cache would keep a whole copy of every trainable weight until the forward ends.
+        with torch.autocast(self.device_type, dtype, cache_enabled=False):
+            outputs = method(*args, **kwargs)
+        # The user's loss is computed outside autocast.
+        return _upcast(outputs)
 
-def _set_weight_dtype(layers: list[QuantizedLinear], dtype: torch.dtype) -> None:
-    for layer in layers if layers and layers[0].weight_dtype != dtype else ():
-        layer.weight_dtype = dtype
-
-
-def _call_under_autocast(
-    device_type: str,
-    precision: Precision,
-    quantized: list[QuantizedLinear],
-    method: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    _set_weight_dtype(quantized, precision.dtype)
-    if precision.dtype == torch.float32:
-        return method(*args, **kwargs)
-    # The cache would keep a whole copy of every trainable weight until the forward ends.
-    with torch.autocast(device_type, precision.dtype, cache_enabled=False):
-        outputs = method(*args, **kwargs)
-    # The user's loss is computed outside autocast.
-    return _widen(outputs)
+    def _follow(self, dtype: torch.dtype) -> None:
+        for layer in self.quantized if self.quantized and self.quantized[0].weight_dtype != dtype else ():
+            layer.weight_dtype = dtype
 
 
 def _adapt_weights(module: nn.Module, precision: Precision) -> None:
     """Lets a module compute in another dtype than its weights', with no lasting copy of them."""
-    if isinstance(module, QuantizedLinear):
-        return
-    if getattr(module, "travels_exactly", False):
+    if isinstance(module, QuantizedLinear) or getattr(module, "travels_exactly", False):
         return
     if type(module) is nn.Linear and type(module.weight) is nn.Parameter:
-        wrap_method(module, "forward", _call_linear, module)
+        patch(module, "forward", _call_linear, module)
         return
     if isinstance(module, _NORMS):
         for name, statistic in module.named_buffers(recurse=False):
-            setattr(module, name, _widen(statistic))
+            setattr(module, name, _upcast(statistic))
     reads_children = is_indivisible(module) and type(module).__module__.startswith("torch.")
     frozen = {
         name: parameter.dtype
         for name, parameter in module.named_parameters(recurse=reads_children)
-        if parameter.dtype in _NARROW and not parameter.requires_grad
+        if parameter.dtype in HALF_DTYPES and not parameter.requires_grad
     }
-    if _to_widen(module, frozen, precision) or (frozen and precision.is_auto):
-        wrap_method(module, "forward", _call_with_wide_weights, module, frozen, precision)
+    if _to_upcast(module, frozen, precision) or (frozen and precision.is_auto):
+        patch(module, "forward", _call_upcast, module, frozen, precision)
 
 
-def _to_widen(module: nn.Module, frozen: dict[str, torch.dtype], precision: Precision) -> list[str]:
+def _to_upcast(module: nn.Module, frozen: dict[str, torch.dtype], precision: Precision) -> list[str]:
     return [name for name, dtype in frozen.items() if dtype != precision.dtype or isinstance(module, _NORMS)]
 
 
@@ -100,28 +91,15 @@ def _call_linear(layer: nn.Linear, forward: Callable[..., Tensor], input: Tensor
     return stored_linear(input, StoredWeight(layer.weight), layer.bias, dtype)
 
 
-def _call_with_wide_weights(
-    module: nn.Module,
-    frozen: dict[str, torch.dtype],
-    precision: Precision,
-    forward: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
+def _call_upcast(
+    module: nn.Module, frozen: dict[str, Any], precision: Precision, forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if not (names := _to_widen(module, frozen, precision)):
+    if not (names := _to_upcast(module, frozen, precision)):
         return forward(*args, **kwargs)
     # FSDP gives its units a subclass.
     if type(module).forward is nn.Embedding.forward:
-        return _widen(forward(*args, **kwargs))
-    paths = (name.rpartition(".") for name in names)
-    places = [(slots(module.get_submodule(path)).parameters, name) for path, _, name in paths]
-    stored = [parameters[name] for parameters, name in places]
-    if not torch.is_autocast_enabled(stored[0].device.type):
-        args, kwargs = _widen((args, kwargs))
-    try:
-        for (parameters, name), weight in zip(places, stored, strict=True):
-            parameters[name] = _widen(weight)
+        return _upcast(forward(*args, **kwargs))
+    if not torch.is_autocast_enabled(attrgetter(names[0])(module).device.type):
+        args, kwargs = _upcast((args, kwargs))
+    with swapped_tensors(module, names, _upcast):
         return forward(*args, **kwargs)
-    finally:
-        for (parameters, name), weight in zip(places, stored, strict=True):
-            parameters[name] = weight

@@ -1,30 +1,9 @@
-"""Finding a model's parts, and wrapping their methods without changing a name or a class."""
+"""Finding a model's parts."""
 
-import functools
-import inspect
 import sys
 from collections.abc import Callable
-from types import MethodType
-from typing import Any
 
 from torch import nn
-
-
-def wrap_method(module: nn.Module, name: str, wrapper: Callable[..., Any], *context: Any) -> None:
-    """From now on `module.name(...)` calls `wrapper(*context, previous_method, ...)`. A deep copy keeps working."""
-    wrappers = vars(module).setdefault("_wrappers", [])
-    position = len(wrappers)
-    wrappers.append(functools.partial(wrapper, *context, getattr(module, name)))
-
-    # A real method: torch.compile tells those apart by their code, so alike blocks still share a graph.
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._wrappers[position](*args, **kwargs)
-
-    # generate() reads forward's signature to learn which inputs the model takes.
-    call.__name__ = name
-    if hasattr(type(module), name):
-        call.__signature__ = inspect.signature(getattr(type(module), name))  # type: ignore[attr-defined]
-    setattr(module, name, MethodType(call, module))
 
 
 def is_instance(value: object, library: str, class_name: str) -> bool:

@@ -1,4 +1,4 @@
-from colossal_lite.finetune.data.records import Records
+from colossal_lite.data.records import Records
 
 
 def chat(*texts, system=None):

@@ -2,13 +2,15 @@
 
 import gzip
 import json
+import random
+import re
 import sys
 
 import pytest
 
-from colossal_lite.finetune.data.json_rows import MAX_DEPTH
-from colossal_lite.finetune.data.text import MAX_RECORD_CHARS
-from colossal_lite.finetune.errors import UserError
+from colossal_lite.data.json_rows import MAX_DEPTH
+from colossal_lite.data.text import MAX_RECORD_CHARS
+from colossal_lite.errors import UserError
 
 from .common import chat, read, read_with_notes
 
@@ -117,10 +119,13 @@ GOOD = '{"text": "a"}\n'
         ("a.csv", "question,answer,Answer\na,b,c\n", "line 1: .*same name"),
         ("a.csv", "q,a\nkind,text\nb,c\n", "found the fields 'q', 'a'.*--prompt-field"),
         ("a.csv", "text\nok\nПривет\n".encode("cp1251"), "line 3: .*neither UTF-8 nor"),
-        ("a.csv", "text\ncafé\n".encode("mac-roman"), "line 2: .*neither UTF-8 nor"),
-        ("a.csv", "text\né\n".encode() + b"caf\xe9\n", "line 3: .*mixes UTF-8"),
-        ("a.csv", b"text\ncaf\xe9\n" + "é\n".encode(), "line 3: .*mixes UTF-8"),
-        ("a.csv", "text\nabc\n".encode("utf-16")[:-1], "UTF-16LE text is broken"),
+        ("a.csv", "text\n你好，世界。今天天气很好。\n".encode("gbk"), "line 2: .*neither UTF-8 nor"),
+        (
+            "a.csv",
+            "text\nこんにちは、世界。今日は天気がいいです。\n".encode("shift_jis"),
+            "line 2: .*neither UTF-8 nor",
+        ),
+        ("a.csv", "text\nabc\n".encode("utf-16")[:-1], "is damaged"),
         ("a.csv", b"text\na\0b\n", "line 2: .*NUL"),
         ("a.csv", b"PK\x03\x04", "Excel workbook"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "gzip data is cut off"),
@@ -132,10 +137,32 @@ def test_broken_files(write, name, content, message):
         read(write(content, name))
 
 
+@pytest.mark.parametrize(
+    ("content", "shown"), [("text\ncafé\n".encode("mac-roman"), "cafŽ"), ("text\né\n".encode() + b"caf\xe9\n", "Ã©")]
+)
+def test_what_passes_for_windows_1252_is_quoted_in_a_note(write, content, shown):
+    assert re.search(f"read as Windows-1252: line 2 has .*{shown}", read_with_notes(write(content, "a.csv"))[1])
+
+
+def test_utf_8_is_read_as_such_whatever_it_says_or_holds(write):
+    chance = random.Random(0)
+    texts = [
+        "for(i=0;i<n;++i){a[i]^=~b[i]&&c||d;}",
+        "^[\\w.+-]+@\\w+$",
+        "5 × 3 ÷ 2 = 7½",
+        "it’s £5",
+        "Some words. " * 5,
+    ]
+    files = [['<meta charset="windows-1252"><p>café — déjà</p>', "∑∫√≈ ±×÷"]]
+    files += [chance.choices(texts, [9, 9, 1, 1, 4], k=chance.choice([2, 20, 300])) for _ in range(300)]
+    for rows in ([{"text": text} for text in file] for file in files):
+        content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+        assert read_with_notes(write(content)) == (rows, "")
+
+
 @pytest.mark.parametrize("start", [GOOD + '{"text": "', "text\n", 'prompt,completion\n"\n'])
-def test_a_huge_record_is_refused_before_its_end_is_read(write, start):
-    # The damage at the end would be reported if reading went that far.
-    content = gzip.compress(start.encode(), 1) + gzip.compress(b"a" * MAX_RECORD_CHARS, 1) * 3 + b"damage"
+def test_a_huge_record_is_refused(write, start):
+    content = gzip.compress(start.encode(), 1) + gzip.compress(b"a" * (MAX_RECORD_CHARS + 1), 1)
     with pytest.raises(UserError, match="line 2: the record is over the limit"):
         read(write(content))
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from colossal_lite.finetune.errors import UserError
+from colossal_lite.errors import UserError
 
 from .common import chat, read, read_with_notes
 

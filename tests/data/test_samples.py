@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from colossal_lite.finetune.data import load_samples, load_tokenizer
-from colossal_lite.finetune.errors import UserError
+from colossal_lite.data.samples import load_samples, load_tokenizer
+from colossal_lite.errors import UserError
 from tests.tokenizer import CHAT_TEMPLATE, tiny_tokenizer
 
 from .common import chat

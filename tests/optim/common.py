@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from colossal_lite.shards import laid_out_like, local_rows, whole
+from colossal_lite.distributed.shards import laid_out_like, local_region, whole
 
 # On 2 and 3 ranks, the shards of "aligned" end on a block's edge, and "one_row" leaves ranks with nothing.
 SHAPES = {"aligned": (24, 256), "uneven": (67, 101), "one_row": (1, 5000), "small": (7,)}
@@ -32,7 +32,7 @@ def shard(weights, mesh_shape=None, **options):
 
 def like(parameter, tensor):
     if isinstance(parameter, DTensor):
-        return laid_out_like(parameter, tensor[local_rows(parameter)].clone())
+        return laid_out_like(parameter, tensor[local_region(parameter)].clone())
     return tensor
 
 

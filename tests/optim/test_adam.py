@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import Shard
 
+from colossal_lite.distributed.shards import local
 from colossal_lite.optim import Adam, Adam8bit, Adam32bit, AdamW8bit
-from colossal_lite.shards import local
 from tests.models import device
 from tests.optim.common import (
     SHAPES,

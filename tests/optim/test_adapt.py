@@ -13,7 +13,7 @@ def shard_and_adapt(weights, optimizer):
     replaced = dict(zip(before, shard(weights).parameters(), strict=True))
     for group in optimizer.param_groups:
         group["params"] = [replaced.get(parameter, parameter) for parameter in group["params"]]
-    adapt_optimizer(optimizer, replaced)
+    adapt_optimizer(optimizer, replaced or {})
 
 
 def _train(optimizer_class):
@@ -72,8 +72,8 @@ def test_other_bitsandbytes_optimizers_are_refused_on_shards():
 def test_whole_parameters_step_as_before_and_save_flat_state(optimizer_class):
     reference, weights = make_weights(), make_weights()
     first, second = (optimizer_class(weights.parameters()) for _ in range(2))
-    adapt_optimizer(first)
-    adapt_optimizer(second)
+    adapt_optimizer(first, {})
+    adapt_optimizer(second, {})
     train(weights, first, range(2))
     saved = saved_state(first)
     assert all(isinstance(value, int | torch.Tensor) for value in saved["state"][0].values())

@@ -159,15 +159,15 @@ def test_a_failed_periodic_save_warns_and_training_goes_on(tmp_path):
 def test_heat_map_colours_the_cells_that_were_used(tmp_path):
     weights = make_weights()
     optimizer = AnalysisAdam(weights.parameters())
-    optimizer.parameter_names[weights["uneven"]] = "a<b>&"
+    optimizer.parameter_names[weights["uneven"]] = "a<b>&$x$"
     train(weights, optimizer, range(3))
-    optimizer.heat_map(tmp_path / "map.svg", "a<b>&")
+    optimizer.heat_map(tmp_path / "map.svg", "a<b>&$x$")
     svg = ElementTree.parse(tmp_path / "map.svg")
-    assert svg.find(f"{SVG}text").text == "dynamic-blockwise: a<b>&"
-    png = base64.b64decode(svg.find(f".//{SVG}image").get("href").split(",")[1])
-    pixels, counts = torch.tensor(imread(io.BytesIO(png))).flip(0), optimizer.tables()["a<b>&"]["counts"]
-    assert torch.equal((pixels < 1).any(-1), counts > 0)
-    assert pixels[..., 0].flatten()[counts.argmax()] == 1
+    assert "dynamic-blockwise: a<b>&$x$" in [text.text for text in svg.iter(f"{SVG}text")]
+    png = base64.b64decode(svg.find(f".//{SVG}image").get("{http://www.w3.org/1999/xlink}href").split(",")[1])
+    pixels, counts = torch.tensor(imread(io.BytesIO(png))), optimizer.tables()["a<b>&$x$"]["counts"]
+    assert torch.equal(pixels[..., 3] > 0, counts > 0)
+    assert pixels[..., 1].flatten()[counts.argmax()] == pixels[..., 1].max()
 
 
 def test_bad_input_is_refused(tmp_path):

@@ -1,0 +1,165 @@
+"""The three collectives on flat tensors.
+
+Sums are made in fp32 by the owner, whose own term is never rounded. Whatever is gathered is decoded from the same
+message on every rank, its sender included, so all hold the same bits.
+"""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .codec import Codec
+from .lane import Handle, Lane, Rounds
+from .rows import Row, copy_all, deal
+
+
+class Span(NamedTuple):
+    """A range of bytes, and the dtype of the floats in it. Without a dtype it travels exactly."""
+
+    start: int
+    stop: int
+    dtype: torch.dtype | None
+
+
+@dataclass
+class Exchange:
+    """One collective on `group`, cut into pieces.
+
+    Its flat inputs hold tensors of `sizes`, which never share a scale. Each of those may have a residual, which carries
+    rounding errors to the next collective.
+    """
+
+    group: Any
+    codec: Codec
+    async_op: bool = False
+    sizes: Sequence[int] = ()
+    residuals: Sequence[Tensor] = ()
+
+    def all_reduce(self, flat: Tensor, weight: float, turns: Sequence[int] | None = None) -> Handle:
+        """Makes `flat` `weight` times its sum over ranks. `turns` are `deal`'s."""
+        ranks = self.group.size()
+        owed = deal(self.residuals, ranks, self.codec, turns) if self.residuals else []
+        lane, sent = self._begin(flat.device, deal(self._split(flat), ranks, self.codec, turns), owed)
+        if ranks == 1:
+            return lane.run([], [flat], 0, self.async_op, lambda: flat.mul_(weight))
+
+        def rounds(piece: range) -> Rounds:
+            total, messages = yield from self._sum_at_owners(piece)
+            self._encode(total, lane.rank, piece, messages)
+            del total  # or it would live on while the messages travel
+            yield from self._share(piece, messages, weight)
+
+        return lane.run(map(rounds, self._pieces), [flat], 2 * sent, self.async_op)
+
+    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], weight: float) -> Handle:
+        """Makes `output` on rank r `weight` times the sum of all `inputs[r]`. A residual has a row for each rank."""
+        target, *rows = (Row(self._split(flat), self.codec) for flat in (output, *inputs))
+        owed = [Row(parts, self.codec) for parts in zip(*self.residuals, strict=True)]
+        lane, sent = self._begin(output.device, rows, owed)
+
+        def rounds(piece: range) -> Rounds:
+            total, _ = yield from self._sum_at_owners(piece)
+            target.write(piece, total if weight == 1 else total.mul_(weight))
+
+        return lane.run(map(rounds, self._pieces), [output, *inputs], sent, self.async_op)
+
+    def all_gather(self, outputs: Sequence[Tensor], source: Tensor, spans: Sequence[Sequence[Span]] = ()) -> Handle:
+        """Fills the flat `outputs[r]` from rank r's `source`, which `spans[r]` describes. By default all is rounded."""
+        spans = spans or [[Span(0, output.nbytes, output.dtype)] for output in outputs]
+        own = _Spans(source, spans[self.group.rank()], self.codec)
+        targets = [_Spans(output, layout, self.codec) for output, layout in zip(outputs, spans, strict=True)]
+        lane, sent = self._begin(source.device, [target.rounded for target in targets], [])
+        if lane.ranks == 1:
+            return lane.run([], [outputs[0], source], 0, self.async_op, lambda: outputs[0].copy_(source))
+        exact_size = max(sum(target.exact_sizes) for target in targets)
+
+        def exact_rounds() -> Rounds:
+            copy_all(own.aligned, own.misaligned)
+            if exact_size:
+                messages = lane.messages(exact_size)
+                copy_all(own.split_exact(messages[lane.rank]), own.exact)
+                yield lane.all_gather(messages)
+                for target, message in zip(targets, messages, strict=True):
+                    copy_all(target.exact, target.split_exact(message))
+
+        def rounds(piece: range) -> Rounds:
+            messages = lane.messages(self.codec.message_size(len(piece)))
+            self.codec.encode(own.rounded.buffer(piece, lane.device, filled=True), messages[lane.rank])
+            yield from self._share(piece, messages, 1)
+
+        def finish() -> None:
+            for target in targets:
+                copy_all(target.misaligned, target.aligned)
+
+        used = [*outputs, source, *(copy for part in (own, *targets) for copy in part.aligned)]
+        pieces = [exact_rounds(), *map(rounds, self._pieces)]
+        return lane.run(pieces, used, sent + len(lane.peers) * exact_size, self.async_op, finish)
+
+    def _split(self, flat: Tensor) -> Sequence[Tensor]:
+        return flat.split(list(self.sizes)) if self.sizes else [flat]
+
+    def _begin(self, device: torch.device, rows: Sequence[Row], owed: Sequence[Row]) -> tuple[Lane, int]:
+        """Rank r owns `rows[r]`. Also returns the bytes that this rank sends in a round."""
+        self._lane, self._rows, self._owed = Lane.of(self.group, device), rows, owed
+        size, step = max(row.size for row in rows), self.codec.padded(self._lane.piece_size)
+        self._pieces = [range(start, min(start + step, size)) for start in range(0, size, step)]
+        return self._lane, len(self._lane.peers) * sum(self.codec.message_size(len(piece)) for piece in self._pieces)
+
+    def _sum_at_owners(self, piece: range) -> Generator[list[Any], None, tuple[Tensor, Tensor]]:
+        """Returns the sum of this rank's row, and room for messages."""
+        lane = self._lane
+        outgoing, incoming = (lane.messages(self.codec.message_size(len(piece))) for _ in range(2))
+        for peer in lane.peers:
+            self._encode(self._rows[peer].buffer(piece, lane.device, filled=True), peer, piece, outgoing)
+        yield lane.all_to_all(incoming, outgoing)
+        total = self._rows[lane.rank].buffer(piece, lane.device, filled=True, copy=True)
+        for peer in lane.peers:
+            self.codec.decode(incoming[peer], total, add=True)
+        return total, incoming
+
+    def _encode(self, values: Tensor, owner: int, piece: range, messages: Tensor) -> None:
+        if self._owed:
+            values = self._owed[owner].buffer(piece, values.device, filled=True, copy=True).add_(values)
+        self.codec.encode(values, messages[owner])
+        if self._owed:
+            self.codec.decode(messages[owner], values, weight=-1, add=True)
+            # One overflow must not spoil every later step.
+            self._owed[owner].write(piece, values.nan_to_num_(0, 0, 0))
+
+    def _share(self, piece: range, messages: Tensor, weight: float) -> Rounds:
+        yield self._lane.all_gather(messages)
+        for row, message in zip(self._rows, messages, strict=True):
+            values = row.buffer(piece, message.device, filled=False)
+            self.codec.decode(message, values, weight=weight)
+            row.write(piece, values)
+
+
+class _Spans:
+    """A flat tensor's bytes, sorted into those that are rounded and those that are not."""
+
+    def __init__(self, flat: Tensor, spans: Sequence[Span], codec: Codec) -> None:
+        self.exact: list[Tensor] = []
+        # FSDP packs mixed dtypes without padding, and a float that starts at an odd byte cannot be viewed in place.
+        self.misaligned: list[Tensor] = []
+        self.aligned: list[Tensor] = []
+        rounded = []
+        for start, stop, dtype in spans:
+            if start == stop:
+                continue
+            part = flat.view(torch.uint8)[start:stop]
+            if dtype is None:
+                self.exact.append(part)
+            elif int(part.storage_offset()) % dtype.itemsize:
+                self.misaligned.append(part)
+                self.aligned.append(torch.empty_like(part))
+                rounded.append(self.aligned[-1].view(dtype))
+            else:
+                rounded.append(part.view(dtype))
+        self.rounded = Row(rounded, codec)
+        self.exact_sizes = [part.numel() for part in self.exact]
+
+    def split_exact(self, message: Tensor) -> Sequence[Tensor]:
+        return message[: sum(self.exact_sizes)].split(self.exact_sizes)

@@ -1,0 +1,65 @@
+"""Presents scattered stretches of tensors as one run of fp32 blocks, without copying more than a piece at a time."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from .._compat import foreach_copy_
+from .codec import Codec
+
+
+class Row:
+    """Flat `segments` laid end to end, then zeros for ever. Each starts a block, so no two share a scale."""
+
+    def __init__(self, segments: Sequence[Tensor], codec: Codec) -> None:
+        self._segments = [segment for segment in segments if segment.numel()]
+        *self._starts, self.size = accumulate((codec.padded(part.numel()) for part in self._segments), initial=0)
+
+    def buffer(self, piece: range, device: torch.device, *, filled: bool, copy: bool = False) -> Tensor:
+        """For the values of `piece`: the row's own memory if that is possible and allowed, else new memory."""
+        parts = self._parts(piece)
+        covered = sum(part.numel() for part, _ in parts)
+        if not copy and len(parts) == 1 and covered == len(piece) and parts[0][0].dtype == torch.float32:
+            return parts[0][0]
+        values = torch.empty(len(piece), dtype=torch.float32, device=device)
+        if filled:
+            values = values if covered == len(piece) else values.zero_()
+            copy_all([values[place] for _, place in parts], [part for part, _ in parts])
+        return values
+
+    def write(self, piece: range, values: Tensor) -> None:
+        """Costs nothing for the row's own memory."""
+        parts = [(part, place) for part, place in self._parts(piece) if part.data_ptr() != values.data_ptr()]
+        copy_all([part for part, _ in parts], [values[place] for _, place in parts])
+
+    def _parts(self, piece: range) -> list[tuple[Tensor, slice]]:
+        """What `piece` holds of each segment, and where in the piece."""
+        parts = []
+        for index in range(max(bisect_right(self._starts, piece.start) - 1, 0), bisect_left(self._starts, piece.stop)):
+            segment, origin = self._segments[index], self._starts[index]
+            start, stop = max(origin, piece.start), min(origin + segment.numel(), piece.stop)
+            if start < stop:
+                part = segment if stop - start == segment.numel() else segment[start - origin : stop - origin]
+                parts.append((part, slice(start - piece.start, stop - piece.start)))
+        return parts
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        foreach_copy_(list(targets), list(sources))
+
+
+def deal(tensors: Sequence[Tensor], ranks: int, codec: Codec, turns: Sequence[int] | None = None) -> list[Row]:
+    """Shares out the blocks of each flat tensor among `ranks` owners, starting with rank `turns[i] % ranks`.
+
+    Who owns a value depends on its own tensor alone, so the result is the same however DDP fills its buckets.
+    """
+    owned: list[list[Tensor]] = [[] for _ in range(ranks)]
+    for tensor, turn in zip(tensors, turns or [0] * len(tensors), strict=True):
+        if tensor.numel():
+            for index, share in enumerate(tensor.split(codec.padded(-(-tensor.numel() // ranks)))):
+                owned[(turn + index) % ranks].append(share)
+    return [Row(segments, codec) for segments in owned]

@@ -1,0 +1,1 @@
+"""Autograd functions and kernel choices. Each names the plain version that it is tested against. None is public."""

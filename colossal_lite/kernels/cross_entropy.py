@@ -1,0 +1,117 @@
+"""The summed cross-entropy of an output head, a few rows of logits at a time.
+
+The plain version is `F.cross_entropy` on all the logits.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from .linear import autocast_dtype
+
+# Logits in one matrix product, and in one softmax. On a CPU the latter is sized for the cache.
+_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 27}
+_TILE = {"cpu": 1 << 17, "cuda": 1 << 27}
+# Gradients are made before the loss scale is known, and small probabilities would underflow in fp16.
+_FP16_HEADROOM = 256.0
+
+
+@dataclass(frozen=True)
+class Logits:
+    """How a model makes logits of its head's output: multiply by `scale`, then squash into (-cap, cap).
+
+    `tuned_for` is the kind of device for which the chunks are sized.
+    """
+
+    scale: float = 1.0
+    cap: float | None = None
+    tuned_for: str = "cpu"
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def head_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor, transform: Logits, vocabulary: int) -> Tensor:
+    chunk = max(_CHUNK[transform.tuned_for] // vocabulary // 32 * 32, 32)
+    if type(head) is nn.Linear and type(head.weight) is nn.Parameter:
+        dtype = autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype)
+        return _LinearCrossEntropy.apply(
+            hidden.to(dtype), head.weight, head.bias, targets, transform, chunk, torch.is_grad_enabled()
+        )
+
+    def chunk_loss(rows: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(transform(head(rows)).float(), labels, reduction="sum")
+
+    # A head with an adapter, say: autograd does the work, at the cost of computing each chunk's logits twice.
+    pairs = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs]).sum()
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Makes the gradients during forward, while each chunk's logits exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: Logits,
+        chunk: int,
+        training: bool,
+    ) -> Tensor:
+        needs_hidden, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
+        upcast = torch.promote_types(hidden.dtype, torch.float32)
+        grad_hidden = torch.empty_like(hidden) if needs_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=upcast) if needs_weight else None
+        grad_bias = torch.zeros(len(weight), dtype=upcast, device=hidden.device) if needs_bias else None
+        ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1.0
+        gradient_scale = ctx.headroom if needs_hidden or needs_weight or needs_bias else None
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        loss = hidden.new_zeros((), dtype=upcast)
+        tile = max(_TILE[transform.tuned_for] // len(weight), 1)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), chunk):
+                rows = slice(start, start + chunk)
+                logits = F.linear(hidden[rows], weight, bias)
+                for part, labels in zip(logits.split(tile), targets[rows].split(tile), strict=True):
+                    loss = loss + _loss_leaving_gradient(part, labels, transform, gradient_scale)
+                if grad_hidden is not None:
+                    torch.mm(logits, weight, out=grad_hidden[rows])
+                if grad_weight is not None:
+                    # In fp16 this sum over rows can overflow, and no lower loss scale would help.
+                    summed_in = upcast if hidden.dtype == torch.float16 else hidden.dtype
+                    grad_weight += logits.T.to(summed_in) @ hidden[rows].to(summed_in)
+                if grad_bias is not None:
+                    grad_bias += logits.sum(0, dtype=upcast)
+                del logits, part  # or they would live on beside the next chunk's
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad_loss / ctx.headroom
+        scaled = (None if saved is None else saved.to(factor.dtype) * factor for saved in ctx.saved_tensors)
+        return *scaled, None, None, None, None
+
+
+def _loss_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> Tensor:
+    """Returns the summed loss. Given a `gradient_scale`, overwrites `logits` with their gradient times that."""
+    transformed = transform(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+    log_probabilities = transformed.log_softmax(-1)
+    chosen = log_probabilities.gather(1, labels[:, None])
+    if gradient_scale is not None:
+        gradient = log_probabilities.exp_().scatter_(1, labels[:, None], chosen.expm1())
+        if transform.cap is not None:
+            gradient *= 1 - (transformed / transform.cap).square()
+        if (factor := transform.scale * gradient_scale) != 1:
+            gradient *= factor
+        logits.copy_(gradient)
+    return -chosen.sum()

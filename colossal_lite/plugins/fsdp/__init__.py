@@ -1,0 +1,1 @@
+"""Sharded data parallelism, on torch's FSDP2."""

@@ -1,0 +1,197 @@
+"""The wrapper of a model that FSDP2 has sharded."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from ..._compat import at_end_of_backward, forget_pass, is_view, sharded_parameters, tree_leaves, tree_map_only
+from ...distributed.peers import Peers
+from ...transforms.patching import patch
+from ...transforms.structure import is_pretrained_model
+from ..backward import BackwardWatcher, DataParallelModel
+from .lockstep import Lockstep, Unit
+
+
+class FSDPModel(DataParallelModel):
+    module: Any
+
+    def __init__(self, root: nn.Module, peers: Peers, lockstep: Lockstep) -> None:
+        super().__init__(root, peers)
+        self._lockstep = lockstep
+        self._named = dict(root.named_parameters())
+        self._watcher = BackwardWatcher(self._before_backward, self._after_backward)
+        self._gathered: dict[str, Tensor] = {}
+        self._has_gradient: set[str] = set()
+        self._syncing, self._depth = True, 0
+        self._units: list[Any] = []
+        self._entered_backward: set[object] = set()
+        self._watch_units()
+        self._records = [record for unit in self._units for record in sharded_parameters(unit)]
+        replicated = {name: p for name, p in self._named.items() if not isinstance(p, DTensor)}
+        root.register_forward_pre_hook(functools.partial(self._watch_replicated, replicated))
+        root.register_forward_hook(self._finish_forward)
+        root.register_forward_hook(self._leave, always_call=True)
+        if hasattr(root, "generate"):
+            register_fsdp_forward_method(root, "generate")
+            patch(root, "generate", self._generate)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        was_syncing, self._syncing = self._syncing, False
+        self.module.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._syncing = was_syncing
+            self.module.set_requires_gradient_sync(was_syncing)
+
+    def save_pretrained(self, *_: Any, **__: Any) -> None:
+        raise RuntimeError(
+            "A sharded model can't save itself. On every rank, call booster.save_lora_as_pretrained(), or "
+            "booster.save_model(..., shard=True) for a folder that from_pretrained opens."
+        )
+
+    def _reshard(self) -> None:
+        if not self._depth:
+            for unit in self._units:
+                unit.reshard()
+
+    def _drop_unsynchronized_gradients(self) -> None:
+        if self._unsynchronized:
+            self._has_gradient.clear()
+            for gathered in self._gathered.values():
+                gathered.grad = None
+            for accumulator in self._accumulators():
+                accumulator.drop_sum()
+        super()._drop_unsynchronized_gradients()
+
+    def _accumulators(self) -> list[Any]:
+        return [record for record in self._records if record.sums_apart]
+
+    def _watch_units(self) -> None:
+        names = {parameter: name for name, parameter in self._named.items()}
+        for path, module in self.module.named_modules():
+            if isinstance(module, FSDPModule):
+                slots = {
+                    names[parameter]: (owner, attribute)
+                    for owner in _own_modules(module)
+                    for attribute, parameter in owner.named_parameters(recurse=False)
+                    if isinstance(parameter, DTensor)
+                }
+                index = self._lockstep.add(Unit(path or "the start", module, next(iter(slots.values()), None)))
+                unit: Any = module
+                self._units.append(unit)
+                if unit is self.module:
+                    self._root_index = index
+                unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
+                unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
+                unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
+                unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
+
+    def _enter(self, index: int, *_: Any) -> None:
+        self._depth += index == self._root_index
+        # Outside the root's forward, a unit runs only to recompute activations.
+        if self._depth:
+            self._entered_backward.clear()
+            self._lockstep.enter(index, torch.is_grad_enabled())
+
+    def _after_unit(self, index: int, _: nn.Module, __: Any, outputs: Any) -> Any:
+        # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
+        if any(map(_is_tracked_view, tree_leaves(outputs))):
+            outputs = tree_map_only(_is_tracked_view, Tensor.clone, outputs)
+        hook = functools.partial(self._enter_backward, index, object())
+        for output in tree_leaves(outputs) if self._depth else ():
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.register_hook(hook)
+        return outputs
+
+    def _enter_backward(self, index: int, call: object, _: Tensor) -> None:
+        """Ranks that ran the same forward still part ways here if their losses use different outputs."""
+        if not self._entered_backward:
+            at_end_of_backward(self._leave_backward)
+        if call not in self._entered_backward:
+            self._entered_backward.add(call)
+            with self._reset_on_error():
+                self._lockstep.enter(index, training=True)
+
+    def _leave_backward(self) -> None:
+        self._entered_backward.clear()
+        with self._reset_on_error():
+            self._lockstep.finish_pass()
+
+    @contextmanager
+    def _reset_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            forget_pass(self.module)
+            raise
+
+    def _watch_replicated(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
+        for name in [name for name, parameter in unwatched.items() if parameter.requires_grad]:
+            self._watcher.watch_parameter(name, unwatched.pop(name))
+
+    def _watch_gathered(self, unwatched: dict[str, tuple[nn.Module, str]], *_: Any) -> None:
+        """Gradients arrive at the gathered parameters, which FSDP makes at a unit's first forward and then keeps."""
+        for name in [name for name in unwatched if self._named[name].requires_grad]:
+            gathered = getattr(*unwatched[name])
+            if gathered.requires_grad:
+                self._gathered[name] = gathered
+                self._watcher.watch_parameter(name, gathered)
+                del unwatched[name]
+
+    def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        if self._depth == 1:
+            self._lockstep.finish_pass()
+            self._watcher.watch_outputs(outputs)
+
+    def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
+        self._depth = max(self._depth - 1, 0)
+        # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.
+        if not self._depth and (outputs is None or not torch.is_grad_enabled()):
+            forget_pass(self.module)
+
+    @torch.no_grad()
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if any(map(is_pretrained_model, (self.module, getattr(self.module, "get_base_model", lambda: None)()))):
+            # transformers would keep finished ranks decoding; here they only help with the gathers.
+            kwargs["synced_gpus"] = False
+        try:
+            self._enter(self._root_index)
+            outputs = generate(*args, **kwargs)
+            self._finish_forward(self.module, args, outputs)
+        finally:
+            self._leave(self.module, args, None)
+        return outputs
+
+    def _before_backward(self) -> None:
+        self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
+        # FSDP would give a parameter that this rank hasn't used zeros of another dtype than the sums beside them.
+        for accumulator in self._accumulators() if self._syncing and self._unsynchronized else ():
+            if accumulator.sharded.requires_grad:
+                accumulator.start_sum()
+
+    def _after_backward(self, used: set[str]) -> None:
+        self._has_gradient |= used
+        self._unsynchronized = True
+        if self._syncing:
+            trainable = {p: name in self._has_gradient for name, p in self._named.items() if p.requires_grad}
+            self._complete_gradients(trainable, (p for p in trainable if not isinstance(p, DTensor)))
+            self._has_gradient.clear()
+
+
+def _own_modules(unit: Any) -> Iterator[nn.Module]:
+    yield unit
+    for child in unit.children():
+        if not isinstance(child, FSDPModule):
+            yield from _own_modules(child)
+
+
+def _is_tracked_view(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and is_view(value)

@@ -1,0 +1,162 @@
+"""Parameters, gradients and optimizer state are split over the ranks, on torch's FSDP2."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+from ..._compat import BatchNorm, finish_sharding, is_policy_object
+from ...accelerator import get_accelerator
+from ...checkpoint_io import CheckpointIO, TorchFSDPCheckpointIO
+from ...cluster import require_launch
+from ...comm import rings
+from ...comm.config import FP8Config
+from ...comm.fsdp2 import attach_to_fsdp, replace_collectives
+from ...quantization.convert import quantized_layers
+from ...transforms.context import Context
+from ...transforms.structure import has_forward
+from ..meta import initialize_meta_modules
+from ..placement import Placement
+from ..wrapping import WrappingPlugin
+from . import options
+from .lockstep import Lockstep
+from .model import FSDPModel
+from .units import choose_units
+
+
+class TorchFSDPPlugin(WrappingPlugin):
+    """Takes FSDP1's arguments. `backward_prefetch` has no effect: FSDP2 always prefetches.
+
+    A `shard_size` below the rank count shards within groups of that size and replicates across them.
+    `reshard_after_forward=False` keeps each unit gathered until its backward: less traffic, more memory.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | tuple[dist.ProcessGroup, dist.ProcessGroup] | None = None,
+        sharding_strategy: Any = None,
+        cpu_offload: Any = None,
+        auto_wrap_policy: Any = None,
+        backward_prefetch: Any = None,
+        mixed_precision: Any = None,
+        ignored_modules: Iterable[nn.Module] | None = None,
+        param_init_fn: Callable[[nn.Module], None] | None = None,
+        sync_module_states: bool = False,
+        fp8_communication: bool | FP8Config = False,
+        *,
+        shard_size: int | None = None,
+        reshard_after_forward: bool = True,
+    ) -> None:
+        require_launch(type(self).__name__)
+        self._mesh = options.make_mesh(process_group, sharding_strategy, shard_size)
+        super().__init__(fp8_communication)
+        is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or is_policy_object(auto_wrap_policy)
+        if not is_policy or isinstance(auto_wrap_policy, type):
+            raise TypeError("auto_wrap_policy takes a policy such as torch's ModuleWrapPolicy({YourBlock}).")
+        self._reshard_after_forward = reshard_after_forward and not options.keeps_gathered(sharding_strategy)
+        self._offload = options.offload_policy(cpu_offload)
+        self._precision = options.precision_policy(mixed_precision)
+        self._buffer_dtype = getattr(mixed_precision, "buffer_dtype", None)
+        self._wrap_policy, self._ignored = auto_wrap_policy, list(ignored_modules or ())
+        self._param_init_fn, self._sync_module_states = param_init_fn, sync_module_states
+        self._lockstep = Lockstep(self._mesh.peers)
+
+    def get_checkpoint_io(self) -> CheckpointIO:
+        return TorchFSDPCheckpointIO(self._mesh.whole_group)
+
+    def _wrap(self, model: nn.Module, optimizer: Any, context: Context) -> FSDPModel:
+        if isinstance(optimizer, torch.optim.Adafactor | torch.optim.LBFGS):
+            raise TypeError(
+                f"{type(optimizer).__name__} can't step sharded parameters. Use AdamW8bit, or TorchDDPPlugin."
+            )
+        if self._param_init_fn is not None:
+            initialize_meta_modules(model, self._param_init_fn)
+        self._shard(model, context)
+        wrapped = FSDPModel(model, self._mesh.peers, self._lockstep)
+        wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
+        return wrapped
+
+    def _shard(self, model: Any, context: Context) -> None:
+        mesh = self._mesh.device_mesh(*["replicate"] * (self._mesh.size("replicate") > 1), "shard")
+        casts = self._precision.param_dtype is not None
+        exact = [module for module in model.modules() if casts and getattr(module, "travels_exactly", False)]
+        # As in FSDP1, batch norms stay out of a cast: their statistics must have their weights' dtype.
+        norms = [module for module in model.modules() if casts and isinstance(module, BatchNorm)]
+        units = choose_units(model, self._wrap_policy, exact, context.read_later)
+        replicated = {parameter for module in (*self._ignored, *norms) for parameter in module.parameters()}
+        # FSDP2 can't shard a scalar.
+        replicated |= {parameter for parameter in model.parameters() if parameter.ndim == 0}
+        if self._mesh.size("shard") == 1:
+            # On one rank, FSDP2 mishandles a subclass that gathers several tensors, such as torchao's NF4Tensor.
+            replicated |= {p for p in model.parameters() if hasattr(p, "fsdp_pre_all_gather") and not p.requires_grad}
+        _require_one_trainable_dtype(context, [*units, model], replicated)
+        if self._buffer_dtype is not None:
+            _cast_buffers(model, self._buffer_dtype, norms)
+
+        offloads = isinstance(self._offload, CPUOffloadPolicy)
+        storage = torch.device("cpu") if offloads else get_accelerator().get_current_device()
+        placement = Placement(model, self._mesh.peers, context, broadcast_frozen=self._sync_module_states)
+        with placement.sharding(self._mesh.group("shard"), replicated, storage) as ignored:
+            for unit in (*units, model):
+                fully_shard(
+                    unit,
+                    mesh=mesh,
+                    # The root is needed again as soon as backward starts.
+                    reshard_after_forward=self._reshard_after_forward and unit is not model,
+                    mp_policy=MixedPrecisionPolicy() if unit in exact else self._precision,
+                    offload_policy=self._offload,
+                    ignored_params=ignored,
+                )
+                if context.fast_paths and rings.suits(self._mesh.group("shard")):
+                    replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
+        finish_sharding(model)
+
+    def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
+        compute_dtype = context.mixed_precision and context.mixed_precision.dtype
+        if compute_dtype is not None and self._precision.param_dtype not in (None, compute_dtype):
+            raise ValueError(
+                f"Booster computes in {compute_dtype}, but the plugin's mixed_precision casts parameters to "
+                f"{self._precision.param_dtype}. Set mixed precision in one place."
+            )
+        if not has_forward(model):
+            raise TypeError(
+                f"{type(model).__name__} has no forward(), which is where FSDP gathers its weights. Add one."
+            )
+        if self._mesh.size("shard") > 1:
+            _warn_if_whole_on_device(model)
+        return super()._before_transforms(model, context)
+
+    def _wait_for_longer_ranks(self) -> None:
+        self._lockstep.finish_epoch()
+
+
+def _warn_if_whole_on_device(model: nn.Module) -> None:
+    if any(layer.stored.values.device.type not in ("cpu", "meta") for layer in quantized_layers(model).values()):
+        warnings.warn(
+            "This quantized model was loaded whole on the GPU, and is sharded only now. Pass device_map='cpu' to "
+            "from_pretrained(), and each GPU will never hold more than its shard.",
+            stacklevel=4,
+        )
+
+
+def _require_one_trainable_dtype(context: Context, units: list[nn.Module], replicated: set[nn.Parameter]) -> None:
+    seen = set(replicated)
+    for unit in units:
+        own = [parameter for parameter in unit.parameters() if parameter not in seen]
+        seen.update(own)
+        if len(dtypes := {context.storage_dtype(parameter) for parameter in own if parameter.requires_grad}) > 1:
+            raise ValueError(
+                f"FSDP needs one dtype for the trainable weights of a unit, but {type(unit).__name__} has "
+                f"{sorted(map(str, dtypes))}. Pass Booster(mixed_precision='auto'), which keeps them all in fp32."
+            )
+
+
+def _cast_buffers(model: nn.Module, dtype: torch.dtype, except_in: Sequence[nn.Module]) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_floating_point() and module not in except_in:
+                setattr(module, name, buffer.to(dtype))

@@ -1,0 +1,44 @@
+"""The one list of transforms. Each wraps what the ones before it made, and the plugin's hooks go around them all."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+
+from . import compilation, fused_lora, fused_loss, lean_norms, packed_attention, precision, recompute
+from .context import Context, Outcome
+
+
+class Transform(NamedTuple):
+    name: str
+    option: str  # the argument of Booster that turns it on
+    matches: str
+    find: Callable[[nn.Module], list[nn.Module]]
+    apply: Callable[[nn.Module, Context], str | None]  # to one of those; returns why it declines
+
+
+TRANSFORMS = [
+    Transform("fused_lora", "fast_paths", "peft's linear LoRA layers", fused_lora.find, fused_lora.apply),
+    Transform("packed_attention", "fast_paths", "Hugging Face models", packed_attention.find, packed_attention.apply),
+    Transform("lean_norms", "fast_paths", "transformers' RMS norms", lean_norms.find, lean_norms.apply),
+    Transform("precision", "mixed_precision", "the whole model", lambda model: [model], precision.apply),
+    Transform("fused_loss", "fused_loss", "the outermost Hugging Face models", fused_loss.find, fused_loss.apply),
+    Transform("compile", "compile", "the blocks, or else the whole model", compilation.find, compilation.apply),
+    Transform("recompute", "activation_checkpointing", "the blocks", recompute.find, recompute.apply),
+    Transform("no_cache", "activation_checkpointing", "models with a cache", recompute.find_caches, recompute.no_cache),
+]
+
+
+def apply_transforms(model: nn.Module, context: Context) -> None:
+    context.names = {module: name for name, module in model.named_modules()}
+    for transform in TRANSFORMS:
+        outcome = context.outcomes[transform.name] = Outcome(transform.matches)
+        if not getattr(context, transform.option):
+            context.decline(transform.name, model, f"Booster's {transform.option} is off")
+        elif not (found := transform.find(model)):
+            context.decline(transform.name, model, "nothing in the model matches")
+        else:
+            outcome.applied = [context.names[module] for module in found]
+            for module in found:
+                if reason := transform.apply(module, context):
+                    context.decline(transform.name, module, reason)

@@ -1,0 +1,162 @@
+"""`colossal-lite plan`, against real steps of `finetune` and against a simulated cluster."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import transformers
+import typer
+from typer.testing import CliRunner
+
+from colossal_lite.cli import app
+from colossal_lite.cli.plan import parse_size
+from colossal_lite.errors import UserError
+from colossal_lite.finetune.settings import Settings
+from colossal_lite.planning import report, skeleton
+from colossal_lite.planning.estimate import estimate
+from colossal_lite.planning.plan import largest_micro_batch, make_plan
+from colossal_lite.planning.trace import trace_micro_batch
+from tests.planning import accuracy, simulate_70b
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("plan")
+
+
+@pytest.fixture(scope="module")
+def large(folder):
+    """A config with no weights beside it, under a name that a shell or a terminal could misread."""
+    path = folder / "it's [bold]70b"
+    simulate_70b.llama_70b().save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def plan(large):
+    return make_plan(
+        Settings(large, "my data.jsonl", "out", batch_size=16, lora_rank=32, optimizer="adamw-8bit"), 2, 48 * GIB
+    )
+
+
+def parsed_by_finetune(command):
+    program, name, *arguments = shlex.split(command.replace("\\\n", ""))
+    assert (program, name) == ("colossal-lite", "finetune")
+    return Settings(**typer.main.get_command(app).commands[name].make_context(name, arguments).params).completed()
+
+
+@pytest.mark.parametrize(
+    "setup", accuracy.SETUPS, ids=lambda setup: "-".join(map(str, (*setup[:3], *setup[3].values())))
+)
+def test_peak_and_traffic_match_a_real_step(folder, setup):
+    planned, measured = accuracy.compare(folder, *setup, layers=4)
+    for rank in measured:
+        assert planned.peak == pytest.approx(rank["peak"], rel=0.15)
+        # The loss, the norm and the ranks' own messages add a few hundred bytes.
+        assert planned.traffic == pytest.approx(rank["traffic"], rel=0.002)
+
+
+def test_a_simulated_rank_of_70b_width_holds_its_share():
+    results = simulate_70b.compare(simulate_70b.llama_70b(layers=4), (2, 8, 64))
+    for planned, held in results.values():
+        assert planned.weights == pytest.approx(held["weights"], rel=1e-4)
+        assert planned.optimizer == pytest.approx(held["optimizer"], rel=1e-3)
+    whole = {ranks: ranks * held["weights"] for ranks, (_, held) in results.items()}
+    assert whole[8] == pytest.approx(whole[2], rel=1e-3)
+    # An adapter of rank 16 has fewer rows than there are ranks.
+    assert whole[64] == pytest.approx(whole[2], rel=0.02)
+
+
+def test_skipping_repeated_blocks_changes_nothing(monkeypatch):
+    shape = {"hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 704, "vocab_size": 2048}
+    config = transformers.Qwen3MoeConfig(
+        num_hidden_layers=7, mlp_only_layers=[0, 2, 4], num_experts=8, num_experts_per_tok=2, **shape
+    )
+    settings = Settings("model", "data", "output", full=True, memory="lean").completed()
+    short = estimate(trace_micro_batch(config, settings, [256], "cuda"), settings, 4, 2)
+    monkeypatch.setattr(skeleton, "_skip_repeated_blocks", lambda model: [])
+    whole = estimate(trace_micro_batch(config, settings, [256], "cuda"), settings, 4, 2)
+    assert vars(short) == pytest.approx(vars(whole), rel=0.01)
+
+
+def test_recommends_the_best_row_that_fits(plan):
+    assert plan.parameters == 70_553_706_496
+    assert len(plan.rows) == 16
+    assert all(row.fits == (row.needs.peak <= 47 * GIB * 0.9) for row in plan.rows)
+    assert (plan.best.settings.plugin, plan.best.settings.bits, plan.best.settings.memory) == ("fsdp-qlora", 4, "lean")
+
+
+def test_finetune_reads_every_command_as_the_row_that_was_planned(plan):
+    rows = json.loads(json.dumps(report.as_json(plan)))["rows"]
+    assert [parsed_by_finetune(row["command"]) for row in rows] == [row.settings for row in plan.rows]
+    assert parsed_by_finetune(report.as_text(plan).split("\n\n")[-1]) == plan.best.settings
+
+
+def test_text_fits_a_terminal_and_leaves_names_alone(plan):
+    text = report.as_text(plan)
+    assert "[bold]70b" in text
+    assert max(len(line) for line in text.splitlines() if "[bold]" not in line) <= 80
+
+
+def test_says_what_to_change_when_nothing_fits(tmp_path):
+    config = simulate_70b.llama_70b()
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained(tmp_path)
+
+    def planned(gpus):
+        arguments = ["plan", "--model", str(tmp_path), "--gpus", gpus, "--gpu-memory", "24GB", "--json"]
+        return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+
+    two = planned("2")
+    # A model that is quantized already can be trained only as it is.
+    assert {(row["bits"], row["fits"]) for row in two["rows"]} == {(4, False)}
+    assert two["command"] is None and "Try 4 GPUs of this size" in two["advice"]
+    assert "--nproc 4 --plugin fsdp-qlora --bits 4 --memory lean" in planned("4")["command"]
+
+
+def test_a_long_sample_counts_its_mask_without_building_it():
+    length = 1 << 19
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(num_hidden_layers=2, vocab_size=64, sliding_window=4096, **shape)
+    settings = Settings("model", "data", "output").completed()
+    assert estimate(trace_micro_batch(config, settings, [length], "cuda"), settings, 1, 1).activations > length**2
+
+
+@pytest.mark.parametrize(
+    ("length", "batch_size", "expected"),
+    [(512, 4, ([512, 512], 1)), (4096, 8, ([4096], 4)), (1500, 8, ([1500, 548], 4)), (512, 1, ([512], 1))],
+)
+def test_the_largest_micro_batch(length, batch_size, expected):
+    assert largest_micro_batch(Settings("m", "d", "o", max_length=length, batch_size=batch_size), 2) == expected
+
+
+def test_sizes():
+    assert {parse_size(text) for text in ("24GB", "24 GiB", "24g", "24576MiB", "24.0GB")} == {24 * GIB}
+    for text in ("24", "0GB", "-1GB", "nanGB", "much", ""):
+        with pytest.raises(UserError, match="such as 24GB"):
+            parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "./nowhere"], "is not a folder"),
+        (["--seq-len", "9000"], "--seq-len 9000 is more than the model's 8192"),
+        (["--lora-targets", "nothing"], "has no such module"),
+        (["--full", "--lora-rank", "8"], "--full trains no adapter"),
+    ],
+)
+def test_wrong_input(large, arguments, message):
+    error = CliRunner().invoke(app, ["plan", "--model", large, "--gpu-memory", "24GB", *arguments]).exception
+    assert isinstance(error, UserError) and message in str(error)
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "colossal_lite", "plan", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--gpu-memory" in result.stdout
+    assert "torch" not in result.stderr

@@ -1,0 +1,65 @@
+"""Which layers are quantized, and those that are already."""
+
+import pytest
+import torch
+import transformers
+
+from colossal_lite import Booster
+from colossal_lite.plugins import FSDPQLoRAPlugin
+from colossal_lite.quantization import BnbQuantizationConfig, Linear8bit, quantize_model
+from tests.models import (
+    PROMPT,
+    logits_of,
+    lora,
+    nf4,
+    tiny,
+)
+from tests.ranks import relative_error, run_ranks
+
+
+def test_quantize_model_skips_the_head_ties_and_named_modules():
+    model = quantize_model(
+        tiny(),
+        BnbQuantizationConfig(
+            load_in_8bit=True, skip_modules=["mlp"], keep_in_fp32_modules=["o_proj"], torch_dtype="bf16"
+        ),
+    )
+    assert {name.split(".")[-1] for name, m in model.named_modules() if isinstance(m, Linear8bit)} == {
+        "q_proj",
+        "k_proj",
+        "v_proj",
+    }
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    assert model.model.layers[0].self_attn.o_proj.weight.dtype == torch.float32
+
+
+def test_a_second_quantization_is_declined_with_a_warning():
+    with pytest.warns(UserWarning, match="quantized already, to nf4"):
+        model = Booster().enable_lora(
+            quantize_model(tiny(), nf4()), None, lora(), BnbQuantizationConfig(load_in_8bit=True)
+        )
+    assert not any(isinstance(module, Linear8bit) for module in model.modules())
+
+
+def test_stacked_experts_are_named_in_a_warning():
+    with pytest.warns(UserWarning, match=r"8\d% of the model's weights were not quantized.*experts"):
+        quantize_model(tiny("mixtral", num_local_experts=4), nf4())
+
+
+def already_quantized(folder, bits):
+    config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+    codes = model.model.layers[0].mlp.up_proj.weight.data.clone()
+    expected = model.train()(input_ids=PROMPT).logits
+    booster = Booster(plugin=FSDPQLoRAPlugin())
+    model = booster.boost(booster.enable_lora(model, lora_config=lora()))[0]
+    layer = model.get_base_model().model.layers[0].mlp.up_proj.base_layer
+    assert torch.equal(layer.stored.values.full_tensor(), codes.flatten())
+    # bitsandbytes' int8 layer rounds the activations as well.
+    assert relative_error(logits_of(model), expected) < (1e-5 if bits == 4 else 0.02)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_model_quantized_by_transformers_is_taken_as_it_is(bits, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    run_ranks(2, already_quantized, tmp_path, bits)

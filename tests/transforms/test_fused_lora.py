@@ -1,0 +1,38 @@
+"""The fused LoRA layer against peft's."""
+
+from colossal_lite.quantization import quantize_model
+from tests.models import (
+    assert_identical,
+    boosted,
+    global_batch,
+    logits_of,
+    lora,
+    loss_of,
+    nf4,
+    own_part,
+    tiny,
+    train,
+    weights,
+)
+from tests.ranks import relative_error, run_ranks
+
+
+def with_adapter_disabled():
+    config = lora(modules_to_save=["lm_head"])
+    _, model, optimizer = boosted("fsdp-qlora", tiny(), lora_config=config)
+    with model.disable_adapter():
+        logits_of(model)
+    expected = weights(train(model, optimizer, "llama"))
+    _, model, optimizer = boosted("fsdp-qlora", tiny(), lora_config=config)
+    for step in range(3):
+        loss = loss_of(model, own_part(global_batch("llama", step)))
+        with model.disable_adapter():
+            assert relative_error(logits_of(model), logits_of(quantize_model(tiny(), nf4()))) < 1e-6
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_identical(weights(model), expected)
+
+
+def test_disable_adapter_between_forward_and_backward():
+    run_ranks(2, with_adapter_disabled)
