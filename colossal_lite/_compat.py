@@ -5,7 +5,7 @@ A difference is told by what is there, not by a version number: vendors' builds 
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -148,7 +148,7 @@ class ShardedParameter:
         self._record = record
         place = record._module_info
         self.owners: list[nn.Module] = [place.module, *place.shared_modules]
-        self.attribute: str = place.param_name
+        self.slot: tuple[nn.Module, str] = (place.module, place.param_name)
         self.padded_shard_size: int = record.padded_sharded_param_size.numel()
 
     @property
@@ -163,17 +163,14 @@ class ShardedParameter:
     def gather_inputs(self) -> list[Tensor]:
         return self._record.all_gather_inputs
 
-    @property
-    def sums_apart(self) -> bool:
-        """With a reduce_dtype of its own, FSDP sums no_sync's gradients outside `.grad`."""
-        return getattr(self._record, "reduce_dtype", None) is not None
-
     def drop_sum(self) -> None:
         self._record.unsharded_accumulated_grad = None
 
     def start_sum(self) -> None:
+        """With a reduce_dtype of its own, FSDP sums no_sync's gradients outside `.grad`."""
         record = self._record
-        if record.unsharded_accumulated_grad is None:
+        sums_apart = getattr(record, "reduce_dtype", None) is not None and self.sharded.requires_grad
+        if sums_apart and record.unsharded_accumulated_grad is None:
             zeros = torch.zeros(self.sharded.shape, dtype=record.reduce_dtype, device=record.device)
             record.unsharded_accumulated_grad = zeros
 
@@ -196,10 +193,6 @@ def _parameter_groups(unit: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
-def _units(root: nn.Module) -> Iterator[Any]:
-    return (module for module in root.modules() if isinstance(module, FSDPModule))
-
-
 def shardable_dtype(dtype: torch.dtype) -> torch.dtype:
     """For a stand-in that gets its real shard later. Before 2.13, `fully_shard` asks integers for gradients."""
     return dtype if _FSDP_IS_RECENT or dtype.is_floating_point or dtype.is_complex else torch.float32
@@ -210,7 +203,7 @@ def finish_sharding(root: Any) -> None:
     if _FSDP_IS_RECENT:
         root.set_reduce_scatter_unused_params(True)
         return
-    for group in (group for unit in _units(root) for group in _parameter_groups(unit)):
+    for group in (group for unit in root.modules() for group in _parameter_groups(unit)):
         group.post_backward = functools.partial(_reduce_with_zeros, group, group.post_backward)
         for record in group.fsdp_params:
             record.init_dtype_attrs = functools.partial(_cast_floats_alone, record, record.init_dtype_attrs)
@@ -246,7 +239,7 @@ def forget_pass(root: Any) -> None:
         stream.wait_stream(other)
     for other in (comm.all_gather_copy_in_stream, comm.all_gather_stream):
         other.wait_stream(stream)
-    for unit in _units(root):
+    for unit in (module for module in root.modules() if isinstance(module, FSDPModule)):
         unit._get_fsdp_state()._training_state = idle
         for group in _parameter_groups(unit):
             group._training_state = idle

@@ -2,7 +2,9 @@
 
 import math
 import struct
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedLinear]
     digests = _summed_over_shards(tensors, _local_digest)
     # Doubly quantized scales hang on their mean, whose last bit depends on the device. The mean stands for them.
     means = _summed_over_shards({n: t for n, t in tensors.items() if n.endswith(".nested_scales")}, _first_value)
-    base = {name: _fingerprint(tensor.dtype, tensor.shape, _hex(digests[name])) for name, tensor in tensors.items()}
+    base = {name: _fingerprint(tensor.dtype, tensor.shape, digests[name]) for name, tensor in tensors.items()}
     for name, bits in means.items():
         mean = struct.unpack("f", struct.pack("i", bits))[0]
         base[name] = _fingerprint(tensors[name].dtype, tensors[name].shape, f"~{mean}")
@@ -37,27 +39,41 @@ def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedLinear]
         # Not so if they have been written to since.
         if [digests.get(name) for name in names] == made:
             shape = (layer.out_features, layer.in_features)
-            sources |= dict.fromkeys(names, _fingerprint(origin.dtype, shape, _hex(weight)))
+            sources |= dict.fromkeys(names, _fingerprint(origin.dtype, shape, weight))
     return {"base": base, "sources": sources}
 
 
-def differing_tensors(here: dict[str, Any], there: dict[str, Any]) -> list[str]:
-    """Between two descriptions. Codes may differ if they come from the same weight: devices round differently."""
-    sources = there.get("sources", {})
-    return [
+def require_same_base(folder: Path, manifest: dict[str, Any], here: dict[str, Any], saved_on_gpu: bool) -> None:
+    """Codes may differ if they come from the same weight: devices round differently."""
+    sources = manifest.get("sources", {})
+    differing = [
         name
-        for name in {**here["base"], **there["base"]}
-        if not _same(here["base"].get(name), there["base"].get(name))
+        for name in {**here["base"], **manifest["base"]}
+        if not _same(here["base"].get(name), manifest["base"].get(name))
         and not (name in sources and sources[name] == here["sources"].get(name))
     ]
+    if not differing:
+        return
+    has_moved = saved_on_gpu != (get_accelerator().name != "cpu")
+    only_codes = here["base"].keys() == manifest["base"].keys() and all(name.endswith("_codes") for name in differing)
+    if "sources" not in manifest and has_moved and only_codes:
+        warnings.warn(
+            f"{folder} knows its base only as another kind of device quantized it. The scales and the other weights "
+            "match, so it is taken to be the same base.",
+            stacklevel=5,
+        )
+        return
+    name = differing[0]
+    raise RuntimeError(
+        f"{folder} was trained on another base model: {len(differing)} frozen tensors differ, such as {name} "
+        f"({manifest['base'].get(name, 'absent')} there, {here['base'].get(name, 'absent')} here). Load the same "
+        "model, in the same dtype and with the same quantization."
+    )
 
 
-def _fingerprint(dtype: torch.dtype, shape: tuple[int, ...], digest: str) -> str:
+def _fingerprint(dtype: torch.dtype, shape: tuple[int, ...], digest: int | str) -> str:
+    digest = f"{digest % 2**64:016x}" if isinstance(digest, int) else digest
     return f"{str(dtype).removeprefix('torch.')}{list(shape)} {digest}"
-
-
-def _hex(digest: int) -> str:
-    return f"{digest % 2**64:016x}"
 
 
 def _same(first: str | None, second: str | None) -> bool:

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..disk import flush
+from ..disk.files import flush
 from ..distributed.peers import Peers
 from . import slices
 from .files import DamagedFileError
@@ -30,13 +30,19 @@ def committed(root: Path) -> list[Saved]:
     return sorted(Saved(int(m[1]), int(m[2] or 0), folder) for m, folder in matches if m and _our_files(folder))
 
 
-def begin(root: Path, peers: Peers) -> Path:
-    """A new folder that every rank can write to."""
-    peers.on_rank_zero(lambda: [discard(leftover) for leftover in list(root.glob(f"{_UNFINISHED}*"))])
-    return peers.make_shared_folder(root, _UNFINISHED)
+def save(root: Path, tensors: Any, about: dict[str, Any], share: bool, keep_last: int | None, peers: Peers) -> None:
+    peers.on_rank_zero(lambda: [_discard(leftover) for leftover in list(root.glob(f"{_UNFINISHED}*"))])
+    staged = peers.make_shared_folder(root, _UNFINISHED)
+    try:
+        slices.write_slices(staged, tensors, about, share, peers)
+    except Exception:
+        if peers.rank == 0:
+            _discard(staged)
+        raise
+    peers.on_rank_zero(_commit, staged, about["step"], keep_last)
 
 
-def commit(folder: Path, step: int, keep_last: int | None) -> None:
+def _commit(folder: Path, step: int, keep_last: int | None) -> None:
     root, name = folder.parent, f"step-{step:08d}"
     taken = [int(m[2] or 0) for m in map(_COMMITTED.fullmatch, os.listdir(root)) if m and int(m[1]) == step]
     final = root / (f"{name}.{max(taken) + 1}" if taken else name)
@@ -54,7 +60,7 @@ def commit(folder: Path, step: int, keep_last: int | None) -> None:
             kept.add(saved.step)
 
 
-def discard(folder: Path) -> bool:
+def _discard(folder: Path) -> bool:
     """Deletes our files. Returns whether that was all that the folder held."""
     for file in _our_files(folder):
         file.unlink()
@@ -105,5 +111,5 @@ def _looks_whole(folder: Path) -> bool:
 
 def _retire(folder: Path) -> None:
     hidden = folder.rename(folder.with_name(_UNFINISHED + secrets.token_hex(8)))
-    if not discard(hidden):
+    if not _discard(hidden):
         hidden.rename(folder)

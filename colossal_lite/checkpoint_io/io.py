@@ -1,5 +1,6 @@
 """The save and load methods. They see only plain tensors and their shards, so one core serves every plugin."""
 
+import functools
 import operator
 import os
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from ..distributed.peers import Peers
 from ..interface import OptimizerWrapper
 from ..transforms.structure import is_peft_model
-from . import history, model_files, optimizer_files, slices
+from . import history, model_files, optimizer_files
 from .files import from_plain_data, plain_data, read_file
 from .gather import entry_of
 from .model_state import ModelState
@@ -144,22 +145,13 @@ class CheckpointIO:
         if len(steps := set(peers.gather_number(step))) > 1:
             raise ValueError(f"The ranks are saving different steps, {sorted(steps)}. Pass the same step on each.")
         description = {"step": step, "ranks": peers.size, **state.describe_base()}
-        optimizer_state = state.optimizer_state()
+        optimizer_state = optimizer and optimizer.state_dict()
         with peers.failing_together():
             tensors = state.collect(optimizer_state, extra)
             if use_async:
                 tensors = self._pending.snapshot(tensors)
 
-        def save(channel: Peers) -> None:
-            staged = history.begin(folder, channel)
-            try:
-                slices.write_slices(staged, tensors, description, self._replicas_agree, channel)
-            except Exception:
-                if channel.rank == 0:
-                    history.discard(staged)
-                raise
-            channel.on_rank_zero(history.commit, staged, step, keep_last)
-
+        save = functools.partial(history.save, folder, tensors, description, self._replicas_agree, keep_last)
         self._run(save, use_async)
 
     def load_checkpoint(

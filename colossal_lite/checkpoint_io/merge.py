@@ -96,7 +96,7 @@ def _dense_copy(module: nn.Module, whole: dict[Tensor, Tensor]) -> Any:
         return nn.Parameter(values, requires_grad=False) if isinstance(tensor, nn.Parameter) else values
 
     if isinstance(module, QuantizedLinear):
-        codes, scales = (whole[getattr(module, name)] for name in (module.codes_name, module.scales_name))
+        codes, scales = (whole[part] for part in module.stored[:2])
         return dense_linear(module.format.decode(codes, scales, torch.float32), upcast(module.bias))
     duplicate: Any = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule)))
     # Hooks and patches belong to the live module.

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..distributed.peers import Peers
 from ..quantization.convert import quantized_layers
@@ -144,9 +143,7 @@ def _copy_into(tensor: Tensor, values: Tensor) -> None:
 
 
 def _quantize_into(layer: QuantizedLinear, weight: Tensor) -> None:
-    weight = weight.T if layer.replaces_transposed else weight
-    codes, scales = (getattr(layer, name) for name in (layer.codes_name, layer.scales_name))
-    device = get_accelerator().get_current_device()
-    *parts, layer.origin = layer.format.encode(weight, device, *shards.shard_groups(codes))
+    codes, scales, _ = layer.stored
+    parts = layer.encode(weight.T if layer.replaces_transposed else weight, *shards.shard_groups(codes))
     for stored, part in zip((codes, scales), parts, strict=True):
         shards.local(stored).copy_(part)

@@ -3,6 +3,7 @@
 Not torch.distributed.checkpoint's, which unpickles its metadata.
 """
 
+import hashlib
 import json
 import math
 from collections import defaultdict
@@ -14,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..disk import flush
+from ..disk.files import flush
 from ..distributed import shards
 from ..distributed.peers import Peers
 from .files import DamagedFileError, raw_bytes
@@ -23,7 +24,6 @@ from .gather import NEEDS_EVERY_RANK
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 DATA_FILES = "rank-[0-9][0-9][0-9][0-9][0-9].data"
-_READ_SIZE = 1 << 20
 
 
 def write_slices(folder: Path, tensors: dict[str, Tensor], about: dict[str, Any], share: bool, peers: Peers) -> None:
@@ -125,14 +125,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def verify_share(folder: Path, manifest: dict[str, Any], peers: Peers) -> None:
     """Checks the checksums of this rank's share of the files."""
-    buffer = memoryview(bytearray(_READ_SIZE))
     for name in sorted(manifest["files"])[peers.rank :: peers.size]:
-        digest = xxhash.xxh3_64()
         with (folder / name).open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                digest.update(buffer[:count])
-        if digest.hexdigest() != manifest["files"][name]["xxh3"]:
-            raise DamagedFileError(f"{folder / name} is damaged: its checksum doesn't match")
+            if hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() != manifest["files"][name]["xxh3"]:  # type: ignore[arg-type]
+                raise DamagedFileError(f"{folder / name} is damaged: its checksum doesn't match")
 
 
 def shape_and_dtype(manifest: dict[str, Any], key: str) -> tuple[torch.Size, torch.dtype]:

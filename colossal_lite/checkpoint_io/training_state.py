@@ -1,7 +1,7 @@
 """What a checkpoint holds: the state of a whole run as flat, named tensors, and the way back."""
 
 import random
-import warnings
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..distributed.peers import Peers
 from ..interface.optimizer import OptimizerWrapper, parameters_of
@@ -18,7 +17,7 @@ from ..quantization.convert import quantized_layers
 from ..transforms.structure import is_peft_model
 from . import nf4_tensors, slices
 from .files import from_plain_data, plain_data
-from .fingerprint import describe_base, differing_tensors
+from .fingerprint import describe_base, require_same_base
 from .model_state import ModelState, describe_mismatch, is_adapter_weight
 from .optimizer_files import check_scheduler_state, fit_groups, restore_scheduler
 
@@ -43,12 +42,9 @@ class TrainingState:
         self._stored: dict[str, Tensor] = {}
         self._base: dict[str, Tensor] = {}
         self._indirect: dict[str, Any] = {}
-        self._sort_model_values()
-
-    def _sort_model_values(self) -> None:
-        has_adapter = is_peft_model(self._state.model)
-        for name in dict.fromkeys(self._state.first_names().values()):
-            value = self._state.values[name]
+        has_adapter = is_peft_model(state.model)
+        for name in dict.fromkeys(state.first_names().values()):
+            value = state.values[name]
             is_frozen = isinstance(value, nn.Parameter) and not value.requires_grad
             is_trained_part = is_adapter_weight(name) or ".modules_to_save." in name
             if not self._state.is_live(name):
@@ -64,11 +60,8 @@ class TrainingState:
     def describe_base(self) -> dict[str, dict[str, str]]:
         return describe_base(self._base, quantized_layers(self._state.model))
 
-    def optimizer_state(self) -> dict[str, Any] | None:
-        """Apart from `collect`, because an optimizer may need the other ranks for this."""
-        return None if self._optimizer is None else self._optimizer.state_dict()
-
     def collect(self, optimizer_state: dict[str, Any] | None, extra: Any) -> dict[str, Tensor]:
+        """`optimizer_state` is taken apart, because an optimizer may need the other ranks for that."""
         is_first = self._peers.rank == 0
         tensors = {
             f"model/{name}": value.detach()
@@ -105,7 +98,7 @@ class TrainingState:
             slices.read_slices(folder, manifest, encoded)
             run, extra, own = (from_plain_data(encoded[key]) for key in keys)
             self._check_model(folder, manifest)
-            _check_base(folder, manifest, base, saved_on_gpu="cuda" in own["random"])
+            require_same_base(folder, manifest, base, saved_on_gpu="cuda" in own["random"])
             self._check_rest(folder, run, own)
         with self._peers.failing_together():
             tensors = {f"model/{name}": value.detach() for name, value in self._stored.items()}
@@ -128,7 +121,10 @@ class TrainingState:
         if self._loader is not None:
             self._loader.load_state_dict(own["dataloader"])
         if self._fp8 is not None:
-            self._restore_residuals(own["fp8"] if manifest["ranks"] == self._peers.size else {})
+            # Other ranks or another plugin cut them differently. They are one step's rounding errors, so start at 0.
+            self._fp8.load_state_dict({})
+            with suppress(ValueError):
+                self._fp8.load_state_dict(own["fp8"] if manifest["ranks"] == self._peers.size else {})
         # A rank that the saved run didn't have keeps its own random state.
         if self._peers.rank < manifest["ranks"]:
             _restore_random_state(own["random"])
@@ -160,9 +156,7 @@ class TrainingState:
         if hasattr(self._loader, "check_state_dict"):
             self._loader.check_state_dict(own["dataloader"])
 
-    def _allocate_optimizer_state(
-        self, manifest: dict[str, Any], run: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> dict[int, dict[str, Any]]:
+    def _allocate_optimizer_state(self, manifest: dict[str, Any], run: Any, tensors: dict[str, Tensor]) -> Any:
         """Adds the optimizer's tensors, still unfilled, to `tensors`, and returns them as its `state`."""
         state, live = run["optimizer"]["state"], self._optimizer.state
         for key in (key for key in manifest["tensors"] if key.startswith("optimizer/")):
@@ -176,33 +170,6 @@ class TrainingState:
                 tensor = shards.laid_out_like(parameter, torch.empty_like(shards.local(parameter), dtype=dtype))
             tensors[key] = state[int(index)][name] = tensor
         return state
-
-    def _restore_residuals(self, residuals: dict[str, Tensor]) -> None:
-        try:
-            self._fp8.load_state_dict(residuals)
-        except ValueError:
-            # Another plugin cuts them differently. They are one step's rounding errors, and start again from zero.
-            self._fp8.load_state_dict({})
-
-
-def _check_base(folder: Path, manifest: dict[str, Any], here: dict[str, Any], saved_on_gpu: bool) -> None:
-    if not (differing := differing_tensors(here, manifest)):
-        return
-    has_moved = saved_on_gpu != (get_accelerator().name != "cpu")
-    only_codes = here["base"].keys() == manifest["base"].keys() and all(name.endswith("_codes") for name in differing)
-    if "sources" not in manifest and has_moved and only_codes:
-        warnings.warn(
-            f"{folder} knows its base only as another kind of device quantized it. The scales and the other weights "
-            "match, so it is taken to be the same base.",
-            stacklevel=5,
-        )
-        return
-    name = differing[0]
-    raise RuntimeError(
-        f"{folder} was trained on another base model: {len(differing)} frozen tensors differ, such as {name} "
-        f"({manifest['base'].get(name, 'absent')} there, {here['base'].get(name, 'absent')} here). Load the same "
-        "model, in the same dtype and with the same quantization."
-    )
 
 
 def _random_state() -> dict[str, Any]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..disk.staging import staging
 from ..distributed.peers import Peers
-from .atomic import staging
 from .files import write_file
 from .gather import Entry, joined
 from .layout import FileNames, read_index

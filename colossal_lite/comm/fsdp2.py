@@ -48,7 +48,7 @@ def attach_to_fsdp(root: nn.Module, config: FP8Config) -> FP8State:
 class _Unit:
     def __init__(self, module: Any, state: FP8State, prefixes: dict[nn.Module, str], exact: set[nn.Module]) -> None:
         self.parameters, self.state, mesh = sharded_parameters(module), state, mesh_info(module)
-        self._names = [f"{prefixes[p.owners[0]]}.{p.attribute}".lstrip(".") for p in self.parameters]
+        self._names = [f"{prefixes[p.owners[0]]}.{p.slot[1]}".lstrip(".") for p in self.parameters]
         self._exact = [not exact.isdisjoint(parameter.owners) for parameter in self.parameters]
         self._spans: dict[tuple[torch.dtype, int], list[Span]] = {}
         self._shards, replicas = mesh.shard_mesh_size, getattr(mesh, "replicate_process_group", None)

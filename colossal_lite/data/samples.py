@@ -79,17 +79,9 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str]) -> Any:
     return tokenizer
 
 
-def load_samples(
-    source: str,
-    tokenizer: Any,
-    *,
-    max_length: int,
-    prompt_field: str | None = None,
-    response_field: str | None = None,
-    split: str | None = None,
-) -> Samples:
-    """Read and tokenize a file, a folder or a Hub data set."""
-    return tokenize(Records(os.fspath(source), prompt_field, response_field, split), tokenizer, max_length)
+def load_samples(source: str, tokenizer: Any, *, max_length: int, **selection: str | None) -> Samples:
+    """Read and tokenize a file, a folder or a Hub data set. `selection` has the fields and the split for `Records`."""
+    return tokenize(Records(os.fspath(source), **selection), tokenizer, max_length)
 
 
 def tokenize(records: Records, tokenizer: Any, max_length: int) -> Samples:
@@ -108,9 +100,9 @@ def tokenize(records: Records, tokenizer: Any, max_length: int) -> Samples:
                 "Split {} into several samples, as the model's chat format rewrites earlier turns", draft.place, "chat"
             )
         for sample in draft.samples:
-            tokens.extend(sample.stored)
-            lengths.append(len(sample.stored))
-            label_counts.append(sample.labels)
+            tokens.extend(sample)
+            lengths.append(len(sample))
+            label_counts.append(sum(token < 0 for token in sample))
     if not lengths:
         raise records.nothing_usable()
     counts = {
@@ -126,12 +118,6 @@ def tokenize(records: Records, tokenizer: Any, max_length: int) -> Samples:
 
 
 @dataclass
-class _Sample:
-    stored: list[int] = field(default_factory=list)
-    labels: int = 0
-
-
-@dataclass
 class _Draft:
     """One record's samples, as they grow turn by turn."""
 
@@ -139,7 +125,7 @@ class _Draft:
     turns: Iterator[tuple[str, str]]
     turns_left: int
     start: list[int]
-    samples: list[_Sample] = field(default_factory=list)
+    samples: list[list[int]] = field(default_factory=list)
     cut: bool = False
     _ids: list[int] = field(default_factory=list)
 
@@ -156,10 +142,8 @@ class _Draft:
             return
         # Turns share a sample only while the later prompt repeats, token for token, all that came before.
         if not self.samples or len(self._ids) > first or ids[: len(self._ids)] != self._ids:
-            self.samples.append(_Sample())
-        sample = self.samples[-1]
-        sample.stored += ids[len(sample.stored) : first] + [~token for token in ids[first:]]
-        sample.labels += len(ids) - first
+            self.samples.append([])
+        self.samples[-1] += ids[len(self.samples[-1]) : first] + [~token for token in ids[first:]]
         self._ids = ids
 
 

@@ -3,22 +3,17 @@
 import functools
 import heapq
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..accelerator import get_accelerator
+from ..distributed.peers import Peers
 from .samples import Samples
 
 # Beyond this, a bin has enough small samples that dealing them greedily already balances it.
 _REFINED_UP_TO = 64
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    inputs: dict[str, Any]
-    labels: int  # 0 for a stand-in, whose loss must not count
 
 
 def step_samples(step: int, count: int, batch_size: int, seed: int) -> list[int]:
@@ -68,8 +63,9 @@ def _swap_to_balance(bins: list[list[int]], lengths: dict[int, int]) -> bool:
     return remaining < gap
 
 
-def pack(samples: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> dict[str, Any]:
+def pack(samples: list[tuple[np.ndarray, np.ndarray]], device: torch.device | None = None) -> dict[str, Any]:
     """One row. Positions restart at each sample, which tells the model not to attend across them."""
+    device = device or get_accelerator().get_current_device()
     columns = {
         "input_ids": [ids for ids, _ in samples],
         "labels": [labels for _, labels in samples],
@@ -81,15 +77,10 @@ def pack(samples: list[tuple[np.ndarray, np.ndarray]], device: torch.device) -> 
     return inputs | {"use_cache": False}
 
 
-def micro_batches(
-    samples: Samples, indices: list[int], rank: int, ranks: int, budget: int, device: torch.device
-) -> list[MicroBatch]:
-    own = deal({index: int(samples.lengths[index]) for index in indices}, ranks, budget)[rank]
+def micro_batches(samples: Samples, indices: list[int], peers: Peers, budget: int) -> list[tuple[dict[str, Any], int]]:
+    """This rank's packed rows, each with its count of labels. That is 0 for a stand-in, whose loss must not count."""
+    own = deal({index: int(samples.lengths[index]) for index in indices}, peers.size, budget)[peers.rank]
     # A rank with nothing to do still has to take part in the others' collectives.
     stand_in = [(samples[indices[0]][0][:2],) * 2]
-    return [
-        MicroBatch(
-            pack([samples[index] for index in members] or stand_in, device), int(samples.label_counts[members].sum())
-        )
-        for members in own
-    ]
+    rows = (pack([samples[index] for index in members] or stand_in) for members in own)
+    return [(row, int(samples.label_counts[members].sum())) for row, members in zip(rows, own, strict=True)]

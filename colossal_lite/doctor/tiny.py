@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import Booster
-from ..accelerator import get_accelerator
 from ..data.steps import pack
 from ..distributed import shards
 from .outcomes import relative_error
@@ -63,10 +62,8 @@ def samples_of(rank: int, step: int, packed: bool) -> list[Tensor]:
 
 
 def own_batch(step: int, packed: bool) -> dict[str, Any]:
-    pairs = []
-    for ids in samples_of(dist.get_rank(), step, packed):
-        pairs.append((ids.numpy(), torch.cat([torch.tensor([-100]), ids[1:]]).numpy()))
-    return pack(pairs, get_accelerator().get_current_device())
+    samples = samples_of(dist.get_rank(), step, packed)
+    return pack([(ids.numpy(), torch.cat([torch.tensor([-100]), ids[1:]]).numpy()) for ids in samples])
 
 
 class Trained(NamedTuple):

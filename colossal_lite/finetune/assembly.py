@@ -10,7 +10,6 @@ from peft import LoraConfig
 from torch import nn
 
 from .. import Booster
-from ..accelerator import get_accelerator
 from ..data.samples import IGNORED
 from ..data.steps import pack
 from ..errors import UserError, brief
@@ -132,7 +131,7 @@ def keeps_packed_samples_apart(model: nn.Module) -> bool:
     for first in (np.arange(11, 17), np.arange(17, 23)):
         samples = [(first, np.full_like(first, IGNORED)), (second, np.concatenate([[IGNORED], second[1:]]))]
         try:
-            losses.append(model(**pack(samples, get_accelerator().get_current_device())).loss.item())
+            losses.append(model(**pack(samples)).loss.item())
         except TypeError:
             return False
     return math.isclose(*losses, rel_tol=1e-6)

@@ -1,7 +1,6 @@
 """What a finished run leaves behind: the adapter or model with its tokenizer and card, and the summary."""
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import nn
 
 from .. import Booster
 from ..accelerator import get_accelerator
-from ..disk import replace_file
+from ..disk.files import replace_file
+from ..disk.staging import staging
 from ..distributed.peers import Peers
 from .failures import as_user_errors
 from .output import Output
@@ -53,7 +53,9 @@ def export(job: Job, output: Output, booster: Booster, model: nn.Module) -> None
 
     def add_tokenizer_and_card() -> None:
         for folder in folders:
-            _save_tokenizer(job.tokenizer, folder)
+            with staging(folder, "tokenizer") as stage:
+                job.tokenizer.save_pretrained(stage.path)
+                stage.commit()
         if not job.settings.full and not (folders[0] / "README.md").exists():
             replace_file(folders[0] / "README.md", _model_card(job).encode())
 
@@ -88,15 +90,6 @@ def summarize(job: Job, output: Output, totals: dict[str, Any], records: list[An
         sent, saved = totals["fp8_bytes_sent"] / 1e6, totals["fp8_bytes_saved"] / 1e6
         say(f"FP8: rank 0 sent {sent:,.1f} MB and saved {saved:,.1f} MB.")
     say(f"{summary['tokens_per_second']:,.0f} tokens/s; peak memory {peak / 1e9:.2f} GB a rank.")
-
-
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix=".tokenizer-", dir=folder) as aside:
-        tokenizer.save_pretrained(aside)
-        for file in [path for path in Path(aside).rglob("*") if path.is_file()]:
-            target = folder / file.relative_to(aside)
-            target.parent.mkdir(exist_ok=True)
-            file.replace(target)
 
 
 def _model_card(job: Job) -> str:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..disk import locked, replace_file
+from ..disk.files import locked, replace_file
 from ..errors import UserError
 
 _RESULTS = ("adapter", "model", "merged", "summary.json")

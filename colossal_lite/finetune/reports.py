@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..disk import replace_file
+from ..disk.files import replace_file
 from ..errors import printable
 from .curve import loss_curve
 from .output import Output

@@ -125,15 +125,15 @@ class Training:
         traffic = (fp8.bytes_sent, fp8.bytes_saved) if fp8 else (0, 0)
         indices = steps.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
         labels, tokens = int(samples.label_counts[indices].sum()), int(samples.lengths[indices].sum())
-        micro_batches = steps.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device)
+        micro_batches = steps.micro_batches(samples, indices, self.peers, self.budget)
         sums = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
         # Under FSDP, no_sync keeps whole gradients on every rank: fine for an adapter, not for a model.
         defers_sync = self.settings.plugin == "ddp" or not self.settings.full
-        for micro_batch in micro_batches:
-            deferred = defers_sync and micro_batch is not micro_batches[-1]
+        for inputs, count in micro_batches:
+            deferred = defers_sync and inputs is not micro_batches[-1][0]
             with self.booster.no_sync(self.model) if deferred else nullcontext():
                 self._trim_if_lean()
-                share = self.model(**micro_batch.inputs).loss * (micro_batch.labels / labels)
+                share = self.model(**inputs).loss * (count / labels)
                 self._trim_if_lean()
                 # The plugins average over the ranks, and these shares have to add up.
                 self.booster.backward(share * self.ranks, self.optimizer)
@@ -176,8 +176,8 @@ class Training:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for start in range(0, len(samples), _EVALUATED_AT_ONCE):
             indices = list(range(start, min(start + _EVALUATED_AT_ONCE, len(samples))))
-            for batch in steps.micro_batches(samples, indices, self.rank, self.ranks, self.budget, self.device):
-                total += self.model(**batch.inputs).loss * batch.labels
+            for inputs, count in steps.micro_batches(samples, indices, self.peers, self.budget):
+                total += self.model(**inputs).loss * count
         dist.all_reduce(total)
         assembly.set_training(self.model, True)
         return total.item() / int(samples.label_counts.sum())

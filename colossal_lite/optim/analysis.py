@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from ..disk import replace_file
+from ..disk.files import replace_file
 from ..distributed.shards import local, reduce_over_shards, whole
 from . import moments
 from .adam import Adam
 from .heat_map import heat_map_svg
-from .schemes import SCHEMES, UserScheme, apply_user_scheme
+from .schemes import SCHEMES, UserScheme, apply_scheme
 
 _TABLES = {"counts": torch.int64, "absolute_error": torch.float32, "relative_error": torch.float32}
 _SAVE_INTERVAL = 100
@@ -94,7 +94,7 @@ class AnalysisAdam(Adam):
         if name is not None and name not in tables:
             raise ValueError(f"No parameter named {name!r} has been analysed. Choose from {list(tables)}.")
         if _writes_files():
-            replace_file(Path(path), self._drawn(tables, name))
+            replace_file(Path(path), heat_map_svg(self._scheme_name, tables, name))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> None:
         """Writes NAME.safetensors for each parameter, summary.json and heat_map.svg. Only rank 0 writes."""
@@ -108,24 +108,12 @@ class AnalysisAdam(Adam):
             metadata = {"name": name, "scheme": self._scheme_name}
             replace_file(directory / f"{quote(name, safe='')}.safetensors", safetensors.torch.save(table, metadata))
         replace_file(directory / "summary.json", json.dumps(_summary(tables), indent=2).encode())
-        replace_file(directory / "heat_map.svg", self._drawn(tables, None))
+        replace_file(directory / "heat_map.svg", heat_map_svg(self._scheme_name, tables, None))
 
     @property
     def _scheme_name(self) -> str:
         scheme = self.bnb_analysis
         return scheme if isinstance(scheme, str) else f"{getattr(scheme, '__name__', type(scheme).__name__)}()"
-
-    def _drawn(self, tables: dict[str, dict[str, Tensor]], name: str | None) -> bytes:
-        total = {key: torch.zeros(256, 256, dtype=torch.float64) for key in _TABLES}
-        for table in tables.values() if name is None else [tables[name]]:
-            for key in _TABLES:
-                total[key] += table[key]
-        panels = {
-            "count": total["counts"].where(total["counts"] > 0, torch.nan),
-            "mean absolute error": total["absolute_error"] / total["counts"],
-            "mean relative error": total["relative_error"] / total["counts"],
-        }
-        return heat_map_svg(f"{self._scheme_name}: {name or 'all parameters'}", panels)
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, part = self.state[parameter], local(parameter)
@@ -153,8 +141,8 @@ class AnalysisAdam(Adam):
 
     def _analyse(self, parameter: Tensor, state: moments.State, group: Mapping[str, Any]) -> None:
         first, second = local(state["state1"]), local(state["state2"])
-        first_codes, first_rounded = self._quantized(first, True, parameter)
-        second_codes, second_rounded = self._quantized(second, False, parameter)
+        first_codes, first_rounded = apply_scheme(self.bnb_analysis, first, True, parameter)
+        second_codes, second_rounded = apply_scheme(self.bnb_analysis, second, False, parameter)
         first, second = first.view(-1), second.view(-1)
         first_bias, second_bias = (1 - float(beta) ** state["step"] for beta in group["betas"])
 
@@ -175,11 +163,6 @@ class AnalysisAdam(Adam):
         reduce_over_shards(sums, parameter)
         for (key, dtype), total in zip(_TABLES.items(), sums, strict=True):
             state[key] = state.get(key, 0) + total.view(256, 256).to(dtype)
-
-    def _quantized(self, moment: Tensor, signed: bool, parameter: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(self.bnb_analysis, str):
-            return SCHEMES[self.bnb_analysis](moment.view(-1), signed, parameter)
-        return apply_user_scheme(self.bnb_analysis, moment, signed)
 
     def _after_step(self) -> None:
         first = self.param_groups[0]

@@ -18,8 +18,7 @@ from .moments import BLOCK_SIZE, block_count
 
 _QUANTILE_SAMPLES = 2**16
 
-# (moment, whether it can be negative, its parameter) -> (codes, values)
-Scheme = Callable[[Tensor, bool, Tensor], tuple[Tensor, Tensor]]
+# (moment, whether it can be negative) -> (codes, values)
 UserScheme = Callable[[Tensor, bool], tuple[Tensor, Tensor]]
 
 
@@ -78,16 +77,13 @@ def _nearest(moment: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     return codes, levels.index_select(0, codes)
 
 
-SCHEMES: dict[str, Scheme] = {
-    "dynamic-blockwise": _dynamic_blockwise,
-    "dynamic": _dynamic,
-    "linear": _linear,
-    "quantile": _quantile,
-}
+SCHEMES = {"dynamic-blockwise": _dynamic_blockwise, "dynamic": _dynamic, "linear": _linear, "quantile": _quantile}
 
 
-def apply_user_scheme(function: UserScheme, moment: Tensor, signed: bool) -> tuple[Tensor, Tensor]:
-    """Calls `function` on this rank's rows, and checks what it returns."""
+def apply_scheme(function: str | UserScheme, moment: Tensor, signed: bool, parameter: Tensor) -> tuple[Tensor, Tensor]:
+    """One of ours by name, or the user's, which gets this rank's rows and has its result checked."""
+    if isinstance(function, str):
+        return SCHEMES[function](moment.view(-1), signed, parameter)
     if moment.numel() == 0:
         return moment.flatten().long(), moment.flatten()
     result = function(moment.clone(), signed)  # A copy, so that it cannot change the training.

@@ -9,12 +9,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from .._compat import slots
 from ..finetune import assembly
 from ..finetune.settings import Settings
 from ..interface.precision import Precision
 from ..plugins.fsdp.units import choose_units
 from ..plugins.meta import compute_buffers_left_on_meta
+from ..plugins.placement import assign, owners_by_tensor
 from ..quantization.config import default_quantization
 from ..quantization.convert import quantized_layers
 from ..transforms.context import Context
@@ -73,15 +73,11 @@ def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
     compute_buffers_left_on_meta(model)
     for layer in quantized_layers(model).values():
         layer.source = None
-    replacements: dict[Tensor, Tensor] = {
-        old: nn.Parameter(_placeholder(old, context.storage_dtype(old)), old.requires_grad)
-        for old in model.parameters()
-    }
-    replacements |= {old: _placeholder(old, old.dtype) for old in model.buffers() if old.is_meta}
-    for module in model.modules():
-        for name, old in (slots(module).parameters | slots(module).buffers).items():
-            if old is not None and old in replacements:
-                setattr(module, name, replacements[old])
+    for old, owners in owners_by_tensor(model).items():
+        if isinstance(old, nn.Parameter):
+            assign(owners, nn.Parameter(_placeholder(old, context.storage_dtype(old)), old.requires_grad))
+        elif old is not None and old.is_meta:
+            assign(owners, _placeholder(old, old.dtype))
     units = Counter(choose_units(model, None, [], context.read_later))
     units.update(block.like for block in skipped)
     return Skeleton(model, parameters, units, skipped)

@@ -1,6 +1,5 @@
 """What DDP and FSDP leave undone at the end of a backward pass, however it was started."""
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -13,48 +12,15 @@ from ..distributed.peers import Peers
 from ..interface import ModelWrapper
 
 
-class BackwardWatcher:
-    """Calls `on_start()` as a backward pass enters the model, and `on_end(used)` with the parameters it reached."""
-
-    def __init__(self, on_start: Callable[[], None], on_end: Callable[[set[str]], None]) -> None:
-        self._on_start, self._on_end = on_start, on_end
-        self._used: set[str] = set()
-        self._running = False
-
-    def watch_parameter(self, name: str, parameter: Tensor) -> None:
-        parameter.register_post_accumulate_grad_hook(functools.partial(self._mark, name))
-
-    def watch_outputs(self, outputs: Any) -> None:
-        # Started from the outputs, the callback belongs to the outermost pass even under reentrant checkpointing.
-        self._running = False
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(self._start)
-
-    def _mark(self, name: str, _: Tensor) -> None:
-        self._start()
-        self._used.add(name)
-
-    def _start(self, *_: Tensor) -> None:
-        if not self._running:
-            self._running, self._used = True, set()
-            self._on_start()
-            at_end_of_backward(self._end)
-
-    def _end(self) -> None:
-        try:
-            # torch.autograd.grad() passes through without giving any parameter a gradient.
-            if self._used:
-                self._on_end(set(self._used))
-        finally:
-            self._running = False
-
-
 class DataParallelModel(ModelWrapper):
+    """A subclass watches its parameters and outputs, and hears when a backward pass enters the model and ends."""
+
     def __init__(self, module: nn.Module, peers: Peers, share_statistics: bool = True) -> None:
         super().__init__(module)
         self._peers = peers
-        self._unsynchronized = False
+        self._unsynchronized = self._in_backward = False
+        self._reached: set[str] = set()
+        self._named = dict(self.unwrap().named_parameters())
         self._norms = [
             norm
             for norm in module.modules()
@@ -66,6 +32,35 @@ class DataParallelModel(ModelWrapper):
             "A model that is spread over ranks can't be copied. Copy it before boost(), and boost the copy. For its "
             "trained weights, call booster.save_model() on this one and load_model() on the copy."
         )
+
+    def _before_backward(self) -> None:
+        pass
+
+    def _after_backward(self, used: set[str]) -> None:
+        raise NotImplementedError
+
+    def _watch_parameter(self, name: str, parameter: Tensor) -> None:
+        parameter.register_post_accumulate_grad_hook(lambda _: self._note_backward(name))
+
+    def _watch_outputs(self, outputs: Any) -> None:
+        # Started from the outputs, the callback belongs to the outermost pass even under reentrant checkpointing.
+        self._in_backward = False
+        on_gradients(outputs, lambda _: self._note_backward())
+
+    def _note_backward(self, *reached: str) -> None:
+        if not self._in_backward:
+            self._in_backward, self._reached = True, set()
+            self._before_backward()
+            at_end_of_backward(self._end_backward)
+        self._reached.update(reached)
+
+    def _end_backward(self) -> None:
+        try:
+            # torch.autograd.grad() passes through without giving any parameter a gradient.
+            if self._reached:
+                self._after_backward(set(self._reached))
+        finally:
+            self._in_backward = False
 
     def _require_synchronized_gradients(self) -> None:
         if self._unsynchronized:
@@ -92,3 +87,9 @@ class DataParallelModel(ModelWrapper):
         # So that every rank evaluates, and saves, the same model.
         for statistic in (buffer for norm in self._norms if norm.training for buffer in norm.buffers(recurse=False)):
             dist.broadcast(statistic, group=self._peers.group, group_src=0)
+
+
+def on_gradients(outputs: Any, hook: Callable[[Tensor], None]) -> None:
+    for output in tree_leaves(outputs):
+        if isinstance(output, Tensor) and output.grad_fn is not None:
+            output.register_hook(hook)

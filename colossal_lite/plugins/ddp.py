@@ -15,7 +15,7 @@ from ..comm.ddp import attach_to_ddp
 from ..distributed.peers import Peers
 from ..interface import ModelWrapper
 from ..transforms.context import Context
-from .backward import BackwardWatcher, DataParallelModel
+from .backward import DataParallelModel
 from .placement import Placement
 from .wrapping import WrappingPlugin
 
@@ -64,12 +64,10 @@ class DDPModel(DataParallelModel):
 
     def __init__(self, ddp: DistributedDataParallel, peers: Peers) -> None:
         super().__init__(ddp, peers, share_statistics=getattr(ddp, DDP_SYNCS_BUFFERS))
-        self._named = dict(ddp.module.named_parameters())
         self._reduced_by_ddp = {name for name, parameter in self._named.items() if parameter.requires_grad}
         self._ddp_expects_backward = False
-        self._watcher = BackwardWatcher(lambda: None, self._after_backward)
         for name in self._reduced_by_ddp:
-            self._watcher.watch_parameter(name, self._named[name])
+            self._watch_parameter(name, self._named[name])
         ddp.register_forward_hook(self._after_forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +84,7 @@ class DDPModel(DataParallelModel):
     def _after_forward(self, ddp: nn.Module, _: Any, outputs: Any) -> None:
         if torch.is_grad_enabled():
             self._ddp_expects_backward |= self.module.require_backward_grad_sync
-            self._watcher.watch_outputs(outputs)
+            self._watch_outputs(outputs)
 
     def _after_backward(self, used: set[str]) -> None:
         ddp, ddp_reduces, self._ddp_expects_backward = self.module, self._ddp_expects_backward, False

@@ -4,12 +4,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._compat import shardable_dtype
+from .._compat import shardable_dtype, slots
 from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..distributed.peers import Peers
@@ -32,79 +33,58 @@ class Placement:
         self._broadcast = self._compare_ranks(broadcast_frozen)
 
     def place_whole(self, share_buffers: bool = True) -> None:
-        self._place_buffers(share_buffers)
-        for parameter, owners, values in self._local_values(None, set(), self._device):
-            _assign(parameter, owners, values)
-        self._guard_unfilled()
+        with self.sharding(None, set(self._model.parameters()), self._device, share_buffers):
+            pass
 
     @contextmanager
     def sharding(
-        self, group: dist.ProcessGroup, kept_whole: set[nn.Parameter], storage: torch.device
+        self, group: Any, kept_whole: set[nn.Parameter], storage: torch.device, share_buffers: bool = True
     ) -> Iterator[set[nn.Parameter]]:
         """Inside, the model's parameters are meta stand-ins, to be sharded. Yields what became of `kept_whole`."""
-        self._place_buffers(share=True)
-        parts, whole = [], set()
-        for parameter, owners, values in self._local_values(group, kept_whole, storage):
-            if parameter in kept_whole:
-                whole.add(_assign(parameter, owners, values))
+        owners_of = owners_by_tensor(self._model)
+        for name, buffer in list(self._model.named_buffers()):
+            values = self._from_rank_zero(name, buffer) if share_buffers or buffer.is_meta else buffer
+            assign(owners_of.pop(buffer), self._moved(name, values, self._device, values.dtype, copy=False))
+        encoded, parts, whole = self._encode(group, kept_whole, storage), [], set()
+        for name, parameter in list(self._model.named_parameters()):
+            is_whole, owners = parameter in kept_whole, owners_of.pop(parameter)
+            device = self._device if is_whole else storage
+            if parameter in encoded or not _is_plain(parameter):
+                values = encoded.pop(parameter, parameter)
+            else:
+                values = self._from_rank_zero(name, parameter.detach())
+                values = values if is_whole else values[shards.chunk(len(values), group)]
+                values = self._moved(name, values, device, self._context.storage_dtype(parameter), copy=not is_whole)
+            if is_whole:
+                whole.add(assign(owners, _with_values(parameter, values.to(device))))
             elif _is_plain(parameter):
                 stand_in = torch.empty(parameter.shape, dtype=shardable_dtype(values.dtype), device="meta")
-                _set(owners, nn.Parameter(stand_in, parameter.requires_grad))
+                assign(owners, nn.Parameter(stand_in, parameter.requires_grad))
                 parts.append((owners, values))
         yield whole
         for owners, values in parts:
             sharded = getattr(*owners[0])
-            _set(owners, nn.Parameter(shards.laid_out_like(sharded, values), sharded.requires_grad))
-        self._guard_unfilled()
+            assign(owners, nn.Parameter(shards.laid_out_like(sharded, values), sharded.requires_grad))
+        if self._unfilled:
+            UnfilledGuard(self._model, self._unfilled)
 
-    def _local_values(
-        self, group: dist.ProcessGroup | None, kept_whole: set[nn.Parameter], storage: torch.device
-    ) -> Iterator[tuple[nn.Parameter, list[tuple[nn.Module, str]], Tensor]]:
-        """Each parameter, the attributes that hold it, and this rank's part of its value."""
-        owners = defaultdict(list)
-        for module in self._model.modules():
-            for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                owners[parameter].append((module, attribute))
-        encoded: dict[Tensor | None, Tensor] = {}
+    def _encode(self, group: Any, kept_whole: set[nn.Parameter], storage: torch.device) -> dict[Any, Tensor]:
+        """This rank's part of the codes and scales that are yet to be made."""
+        encoded: dict[Any, Tensor] = {}
         for name, layer in quantized_layers(self._model).items():
             if layer.source is not None:
                 source, layer.source = self._from_rank_zero(f"{name}.weight", layer.source), None
-                codes, scales, _ = layer.stored
                 if not source.is_meta:
-                    split_over = None if codes in kept_whole else group
-                    *parts, layer.origin = layer.format.encode(source, self._device, split_over)
-                    encoded[codes], encoded[scales] = (part.to(storage) for part in parts)
-        for name, parameter in list(self._model.named_parameters()):
-            device = self._device if parameter in kept_whole else storage
-            if parameter in encoded:
-                values = encoded.pop(parameter).to(device)
-            elif not _is_plain(parameter):
-                values = parameter
-            else:
-                values = self._from_rank_zero(name, parameter.detach())
-                if is_cut := group is not None and parameter not in kept_whole:
-                    values = values[shards.chunk(len(values), group)]
-                dtype = self._context.storage_dtype(parameter)
-                if values.is_meta:
-                    self._unfilled.append(name)
-                    values = torch.empty(values.shape, dtype=dtype, device=device)
-                elif is_cut:
-                    values = values.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-                else:
-                    values = values.to(device, dtype)
-            yield parameter, owners.pop(parameter), values
+                    parts = layer.encode(source, None if layer.stored.values in kept_whole else group)
+                    encoded |= zip(layer.stored[:2], (part.to(storage) for part in parts), strict=True)
+        return encoded
 
-    def _place_buffers(self, share: bool) -> None:
-        placed: dict[Tensor, Tensor] = {}
-        for name, buffer in list(self._model.named_buffers(remove_duplicate=False)):
-            if buffer not in placed:
-                values = self._from_rank_zero(name, buffer) if share or buffer.is_meta else buffer
-                if values.is_meta:
-                    self._unfilled.append(name)
-                    values = torch.empty_like(values, device=self._device)
-                placed[buffer] = values.to(self._device)
-            path, _, attribute = name.rpartition(".")
-            setattr(self._model.get_submodule(path), attribute, placed[buffer])
+    def _moved(self, name: str, values: Tensor, device: torch.device, dtype: torch.dtype, copy: bool) -> Tensor:
+        if values.is_meta:
+            self._unfilled.append(name)
+            return torch.empty(values.shape, dtype=dtype, device=device)
+        layout = torch.contiguous_format if copy else torch.preserve_format
+        return values.to(device, dtype, copy=copy, memory_format=layout)
 
     def _compare_ranks(self, broadcast_frozen: bool) -> set[str]:
         """The names of the tensors that rank 0 has to send."""
@@ -140,10 +120,6 @@ class Placement:
         # Keeps a memory format such as channels_last.
         return values if tensor.is_contiguous() else torch.empty_like(tensor, device=self._device).copy_(values)
 
-    def _guard_unfilled(self) -> None:
-        if self._unfilled:
-            UnfilledGuard(self._model, self._unfilled)
-
 
 def _is_plain(tensor: Tensor) -> bool:
     """False for a tensor subclass, such as torchao's, which FSDP cuts by the subclass's own rules."""
@@ -158,20 +134,26 @@ def _sample(tensor: Tensor) -> int | None:
     return zlib.crc32(values.cpu().view(torch.uint8).numpy())
 
 
-def _set(owners: list[tuple[nn.Module, str]], parameter: nn.Parameter) -> None:
+def owners_by_tensor(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    """The attributes that hold each parameter and buffer."""
+    owners = defaultdict(list)
+    for module in model.modules():
+        for attribute, tensor in (slots(module).parameters | slots(module).buffers).items():
+            owners[tensor].append((module, attribute))
+    return owners
+
+
+def assign(owners: list[tuple[nn.Module, str]], tensor: Any) -> Any:
     for module, attribute in owners:
-        setattr(module, attribute, parameter)
+        setattr(module, attribute, tensor)
+    return tensor
 
 
-def _assign(parameter: nn.Parameter, owners: list[tuple[nn.Module, str]], values: Tensor) -> nn.Parameter:
-    if parameter.is_meta:
-        parameter = nn.Parameter(values, parameter.requires_grad)
-        _set(owners, parameter)
-    elif values is parameter:
-        device = get_accelerator().get_current_device()
-        if parameter.device != device:
-            parameter = nn.Parameter(parameter.to(device), parameter.requires_grad)
-            _set(owners, parameter)
-    else:
-        parameter.data, parameter.grad = values, None
+def _with_values(parameter: nn.Parameter, values: Tensor) -> nn.Parameter:
+    """The same object where torch allows, as the user may hold on to it."""
+    if values is parameter:
+        return parameter
+    if parameter.is_meta or not _is_plain(parameter):
+        return nn.Parameter(values, parameter.requires_grad)
+    parameter.data, parameter.grad = values, None
     return parameter

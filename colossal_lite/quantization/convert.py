@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,8 +53,7 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
-    utilities = sys.modules.get("transformers.pytorch_utils")
-    return utilities is not None and type(module) is utilities.Conv1D
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
 def choose_layers(model: nn.Module, config: BnbQuantizationConfig) -> set[nn.Module]:
@@ -99,8 +99,6 @@ def adopt_bitsandbytes_layers(model: nn.Module) -> None:
     if bnb is not None:
         adopted = {layer: _adopt_4bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear4bit)}
         adopted |= {layer: _adopt_8bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear8bitLt)}
-        for layer, replacement in adopted.items():
-            replacement.replaces_transposed = getattr(getattr(layer, "source_cls", None), "__name__", "") == "Conv1D"
         swap_modules(model, dict(adopted))
         # If the user has called get_peft_model() already, its layers expect bitsandbytes' under them.
         for wrapper in model.modules():
@@ -133,26 +131,23 @@ def _output_heads(model: nn.Module, guess: bool) -> set[nn.Module]:
     return heads
 
 
-def _quantized_version(layer: nn.Module, config: BnbQuantizationConfig) -> QuantizedLinear:
-    transposed = is_transposed_linear(layer)
-    weight = layer.get_parameter("weight").detach()
-    weight = weight.T if transposed else weight
+def _quantized_version(layer: Any, config: BnbQuantizationConfig) -> QuantizedLinear:
+    weight = layer.weight.T if is_transposed_linear(layer) else layer.weight
     rows, columns = weight.shape
-    bias = getattr(layer, "bias", None)
-    quantized: QuantizedLinear
     if config.load_in_8bit:
-        quantized = Linear8bit(weight, bias, WeightFormat("int8", rows, columns, block=columns), None)
-    else:
-        stored_as = WeightFormat(
-            config.bnb_4bit_quant_type, rows, columns, _BLOCK_4BIT, bool(config.bnb_4bit_use_double_quant)
-        )
-        compute_dtype = config.bnb_4bit_compute_dtype
-        quantized = Linear4bit(weight, bias, stored_as, None if isinstance(compute_dtype, str) else compute_dtype)
-    quantized.replaces_transposed = transposed
-    return quantized
+        return _replacement(layer, weight, WeightFormat("int8", rows, columns, block=columns), None)
+    kind, nested, dtype = config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant, config.bnb_4bit_compute_dtype
+    stored_as = WeightFormat(kind, rows, columns, _BLOCK_4BIT, bool(nested))
+    return _replacement(layer, weight, stored_as, None if dtype == "auto" else dtype)
 
 
-def _adopt_4bit(layer: nn.Module) -> QuantizedLinear:
+def _replacement(layer: Any, source: torch.Tensor, stored_as: WeightFormat, compute_dtype: Any) -> QuantizedLinear:
+    new = (Linear8bit if stored_as.kind == "int8" else Linear4bit)(source, layer.bias, stored_as, compute_dtype)
+    new.replaces_transposed = getattr(layer, "source_cls", type(layer)).__name__ == "Conv1D"
+    return new
+
+
+def _adopt_4bit(layer: Any) -> QuantizedLinear:
     state = getattr(layer.weight, "quant_state", None)
     if state is None:
         raise ValueError("A bitsandbytes Linear4bit isn't quantized yet. Move the model to its device first.")
@@ -162,30 +157,25 @@ def _adopt_4bit(layer: nn.Module) -> QuantizedLinear:
             "and call enable_lora() before running it in eval mode."
         )
     stored_as = WeightFormat(state.quant_type, state.shape[0], state.shape[1], state.blocksize, state.nested)
+    scales = state.absmax.float().view(torch.int32)
     if state.nested:
-        scales = pack_nested_scales(
-            torch.as_tensor(state.offset).to(state.absmax.device), state.state2.absmax, state.absmax
-        )
-    else:
-        scales = state.absmax.float().view(torch.int32)
+        scales = pack_nested_scales(torch.as_tensor(state.offset).to(scales.device), state.state2.absmax, state.absmax)
     source = torch.empty(state.shape, dtype=state.dtype, device="meta")
-    adopted = Linear4bit(source, layer.bias, stored_as, layer.compute_dtype)  # type: ignore[arg-type]
-    adopted.take_codes(layer.get_parameter("weight").data.reshape(-1).view(torch.uint8), scales)
+    adopted = _replacement(layer, source, stored_as, layer.compute_dtype)
+    adopted.take_codes(layer.weight.data.reshape(-1).view(torch.uint8), scales)
     return adopted
 
 
-def _adopt_8bit(layer: nn.Module) -> QuantizedLinear:
-    codes = layer.get_parameter("weight")
+def _adopt_8bit(layer: Any) -> QuantizedLinear:
     # bitsandbytes moves the scales from the weight to the layer's state in the first forward.
-    scales = getattr(codes, "SCB", None)
+    scales = getattr(layer.weight, "SCB", None)
     scales = getattr(layer.state, "SCB", None) if scales is None else scales
-    if scales is None or codes.dtype != torch.int8:
+    if scales is None or layer.weight.dtype != torch.int8:
         raise ValueError("A bitsandbytes Linear8bitLt holds no int8 weight. Load it with has_fp16_weights=False.")
-    rows, columns = codes.shape
-    bias = getattr(layer, "bias", None)
-    source = torch.empty(rows, columns, dtype=torch.float32 if bias is None else bias.dtype, device="meta")
-    adopted = Linear8bit(source, bias, WeightFormat("int8", rows, columns, block=columns), None)
-    adopted.take_codes(codes.data.reshape(-1), scales.float().view(torch.int32))
+    rows, columns = layer.weight.shape
+    source = torch.empty(rows, columns, dtype=torch.float32 if layer.bias is None else layer.bias.dtype, device="meta")
+    adopted = _replacement(layer, source, WeightFormat("int8", rows, columns, block=columns), None)
+    adopted.take_codes(layer.weight.data.reshape(-1), scales.float().view(torch.int32))
     return adopted
 
 

@@ -16,9 +16,7 @@ from .formats import Origin, WeightFormat
 class QuantizedLinear(Convertible, nn.Linear):
     """Holds on to the dense `source` until its codes are needed, so that FSDP can have each rank make only its own."""
 
-    def __init__(
-        self, source: Tensor, bias: nn.Parameter | None, stored_as: WeightFormat, compute_dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, source: Tensor, bias: Any, stored_as: WeightFormat, compute_dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = stored_as.rows, stored_as.columns
         self.format, self.compute_dtype, self.weight_dtype = stored_as, compute_dtype, source.dtype
@@ -38,13 +36,18 @@ class QuantizedLinear(Convertible, nn.Linear):
         self.register_load_state_dict_pre_hook(_make_codes)
 
     @property
-    def stored(self) -> StoredWeight:
+    def stored(self) -> Any:
         return StoredWeight(getattr(self, self.codes_name), getattr(self, self.scales_name), self.format)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Read-only. Its shape, dtype and device cost nothing; computing with it dequantizes."""
         return _DequantizedOnUse(self)
+
+    def encode(self, weight: Tensor, group: Any = None) -> list[Tensor]:
+        """Codes and scales for this layer, on the device. With a `group`, this rank's shards of them."""
+        *parts, self.origin = self.format.encode(weight, get_accelerator().get_current_device(), group)
+        return parts
 
     def take_codes(self, codes: Tensor, scales: Tensor) -> None:
         self._store(codes, scales)
@@ -60,7 +63,7 @@ class QuantizedLinear(Convertible, nn.Linear):
         if self.source is not None:
             codes, scales = self._encode_source(self.source)
         else:
-            codes, scales = (shards.whole(getattr(self, name)) for name in (self.codes_name, self.scales_name))
+            codes, scales = (shards.whole(part) for part in self.stored[:2])
         return self.format.decode(codes, scales, dtype or self.weight_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -81,9 +84,8 @@ class QuantizedLinear(Convertible, nn.Linear):
         self.register_parameter(self.codes_name, nn.Parameter(codes, requires_grad=False))
         self.register_parameter(self.scales_name, nn.Parameter(scales, requires_grad=False))
 
-    def _encode_source(self, source: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales, self.origin = self.format.encode(source, get_accelerator().get_current_device())
-        return codes.to(source.device), scales.to(source.device)
+    def _encode_source(self, source: Tensor) -> list[Tensor]:
+        return [part.to(source.device) for part in self.encode(source)]
 
 
 def _make_codes(layer: Any, *_: Any) -> None:

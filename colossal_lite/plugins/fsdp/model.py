@@ -14,7 +14,7 @@ from ..._compat import at_end_of_backward, forget_pass, is_view, sharded_paramet
 from ...distributed.peers import Peers
 from ...transforms.patching import patch
 from ...transforms.structure import is_pretrained_model
-from ..backward import BackwardWatcher, DataParallelModel
+from ..backward import DataParallelModel, on_gradients
 from .lockstep import Lockstep, Unit
 
 
@@ -24,15 +24,15 @@ class FSDPModel(DataParallelModel):
     def __init__(self, root: nn.Module, peers: Peers, lockstep: Lockstep) -> None:
         super().__init__(root, peers)
         self._lockstep = lockstep
-        self._named = dict(root.named_parameters())
-        self._watcher = BackwardWatcher(self._before_backward, self._after_backward)
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._syncing, self._depth = True, 0
-        self._units: list[Any] = []
         self._entered_backward: set[object] = set()
-        self._watch_units()
+        units = {path: module for path, module in root.named_modules() if isinstance(module, FSDPModule)}
+        self._units: list[Any] = list(units.values())
         self._records = [record for unit in self._units for record in sharded_parameters(unit)]
+        names = {parameter: name for name, parameter in self._named.items()}
+        self._root_index, *_ = [self._watch_unit(path, unit, names) for path, unit in units.items()]
         replicated = {name: p for name, p in self._named.items() if not isinstance(p, DTensor)}
         root.register_forward_pre_hook(functools.partial(self._watch_replicated, replicated))
         root.register_forward_hook(self._finish_forward)
@@ -67,32 +67,19 @@ class FSDPModel(DataParallelModel):
             self._has_gradient.clear()
             for gathered in self._gathered.values():
                 gathered.grad = None
-            for accumulator in self._accumulators():
-                accumulator.drop_sum()
+            for record in self._records:
+                record.drop_sum()
         super()._drop_unsynchronized_gradients()
 
-    def _accumulators(self) -> list[Any]:
-        return [record for record in self._records if record.sums_apart]
-
-    def _watch_units(self) -> None:
-        names = {parameter: name for name, parameter in self._named.items()}
-        for path, module in self.module.named_modules():
-            if isinstance(module, FSDPModule):
-                slots = {
-                    names[parameter]: (owner, attribute)
-                    for owner in _own_modules(module)
-                    for attribute, parameter in owner.named_parameters(recurse=False)
-                    if isinstance(parameter, DTensor)
-                }
-                index = self._lockstep.add(Unit(path or "the start", module, next(iter(slots.values()), None)))
-                unit: Any = module
-                self._units.append(unit)
-                if unit is self.module:
-                    self._root_index = index
-                unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
-                unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
-                unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
-                unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
+    def _watch_unit(self, path: str, unit: Any, names: dict[Any, str]) -> int:
+        """Returns its index in the lockstep."""
+        slots = {names[getattr(*record.slot)]: record.slot for record in sharded_parameters(unit)}
+        index = self._lockstep.add(Unit(path or "the start", unit, next(iter(slots.values()), None)))
+        unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
+        unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
+        unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
+        unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
+        return index
 
     def _enter(self, index: int, *_: Any) -> None:
         self._depth += index == self._root_index
@@ -105,10 +92,8 @@ class FSDPModel(DataParallelModel):
         # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
         if any(map(_is_tracked_view, tree_leaves(outputs))):
             outputs = tree_map_only(_is_tracked_view, Tensor.clone, outputs)
-        hook = functools.partial(self._enter_backward, index, object())
-        for output in tree_leaves(outputs) if self._depth else ():
-            if isinstance(output, Tensor) and output.grad_fn is not None:
-                output.register_hook(hook)
+        if self._depth:
+            on_gradients(outputs, functools.partial(self._enter_backward, index, object()))
         return outputs
 
     def _enter_backward(self, index: int, call: object, _: Tensor) -> None:
@@ -135,7 +120,7 @@ class FSDPModel(DataParallelModel):
 
     def _watch_replicated(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
         for name in [name for name, parameter in unwatched.items() if parameter.requires_grad]:
-            self._watcher.watch_parameter(name, unwatched.pop(name))
+            self._watch_parameter(name, unwatched.pop(name))
 
     def _watch_gathered(self, unwatched: dict[str, tuple[nn.Module, str]], *_: Any) -> None:
         """Gradients arrive at the gathered parameters, which FSDP makes at a unit's first forward and then keeps."""
@@ -143,13 +128,13 @@ class FSDPModel(DataParallelModel):
             gathered = getattr(*unwatched[name])
             if gathered.requires_grad:
                 self._gathered[name] = gathered
-                self._watcher.watch_parameter(name, gathered)
+                self._watch_parameter(name, gathered)
                 del unwatched[name]
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
         if self._depth == 1:
             self._lockstep.finish_pass()
-            self._watcher.watch_outputs(outputs)
+            self._watch_outputs(outputs)
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
@@ -173,9 +158,8 @@ class FSDPModel(DataParallelModel):
     def _before_backward(self) -> None:
         self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
         # FSDP would give a parameter that this rank hasn't used zeros of another dtype than the sums beside them.
-        for accumulator in self._accumulators() if self._syncing and self._unsynchronized else ():
-            if accumulator.sharded.requires_grad:
-                accumulator.start_sum()
+        for record in self._records if self._syncing and self._unsynchronized else ():
+            record.start_sum()
 
     def _after_backward(self, used: set[str]) -> None:
         self._has_gradient |= used
@@ -184,13 +168,6 @@ class FSDPModel(DataParallelModel):
             trainable = {p: name in self._has_gradient for name, p in self._named.items() if p.requires_grad}
             self._complete_gradients(trainable, (p for p in trainable if not isinstance(p, DTensor)))
             self._has_gradient.clear()
-
-
-def _own_modules(unit: Any) -> Iterator[nn.Module]:
-    yield unit
-    for child in unit.children():
-        if not isinstance(child, FSDPModule):
-            yield from _own_modules(child)
 
 
 def _is_tracked_view(value: Any) -> bool:

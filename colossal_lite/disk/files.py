@@ -1,4 +1,4 @@
-"""Writing that survives a crash, and a second writer."""
+"""Flushing, locking, and replacing one file."""
 
 import errno
 import fcntl
