@@ -82,7 +82,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--picture", help="where to draw the four heat maps (needs matplotlib)")
+    parser.add_argument("--picture", help="where to draw the four heat maps")
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)

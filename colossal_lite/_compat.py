@@ -180,6 +180,10 @@ def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:
     return [ShardedParameter(record) for group in _parameter_groups(unit) for record in group.fsdp_params]
 
 
+def is_gathered(unit: nn.Module) -> bool:
+    return all(group.is_unsharded for group in _parameter_groups(unit))
+
+
 def mesh_info(unit: nn.Module) -> Any:
     """Has the unit's `shard_mesh_size` and, under hybrid sharding, the `replicate_process_group` that it calls."""
     return _parameter_groups(unit)[0].mesh_info

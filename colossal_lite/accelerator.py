@@ -33,8 +33,7 @@ class Accelerator:
             torch.cuda.synchronize()
 
     def empty_cache(self) -> None:
-        if self.name == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # which does nothing unless CUDA has started
 
     def max_memory_allocated(self) -> int:
         """Peak bytes: of tensors on a GPU, or of the process's resident set on the CPU."""

@@ -1,5 +1,6 @@
 """The one object that a training loop talks to."""
 
+import contextvars
 import functools
 import inspect
 import os
@@ -25,7 +26,7 @@ from .plugins.base import Configured, Plugin
 from .plugins.optimizer_swap import optimizer_following, require_trainable_parameters
 from .plugins.placement import Placement
 from .quantization.config import BnbQuantizationConfig, default_quantization
-from .quantization.convert import adopt_bitsandbytes_layers, require_config, warn_if_quantized_otherwise
+from .quantization.convert import adopt_bitsandbytes_layers, check_config
 from .transforms.context import Context, configuring
 from .transforms.order import apply_transforms
 from .transforms.patching import is_patched
@@ -82,16 +83,14 @@ class Booster:
         accelerator = get_accelerator().name
         if device is None or torch.device(device).type != "cpu":
             require_usable_gpus()
-        if device is not None and torch.device(device).type != accelerator:
+        asked, own = torch.device(accelerator if device is None else device), get_accelerator().get_current_device
+        if asked.type != accelerator:
             fix = "Leave device out." if accelerator == "cpu" else "To use the CPU, set CUDA_VISIBLE_DEVICES to ''."
             raise ValueError(f"device={device!r}, but this process computes on {accelerator}. {fix}")
-        if device is not None and torch.device(device).index not in (
-            None,
-            get_accelerator().get_current_device().index or 0,
-        ):
+        if asked.index is not None and asked.index != (own().index or 0):
             raise ValueError(
-                f"device={device!r}, but this process computes on {get_accelerator().get_current_device()}. Leave the "
-                "index out, and choose the GPU with CUDA_VISIBLE_DEVICES or torch.cuda.set_device()."
+                f"device={device!r}, but this process computes on {own()}. Leave the index out, and choose the GPU "
+                "with CUDA_VISIBLE_DEVICES or torch.cuda.set_device()."
             )
         if accelerator not in self._plugin.supported_devices():
             raise ValueError(f"{type(plugin).__name__} runs on {self._plugin.supported_devices()}, not {accelerator}.")
@@ -130,8 +129,7 @@ class Booster:
         if not self._plugin.support_lora():
             raise ValueError(f"{type(self.plugin).__name__} doesn't support LoRA. Use another plugin.")
         if bnb_quantization_config is not None:
-            require_config(bnb_quantization_config)
-            warn_if_quantized_otherwise(model, bnb_quantization_config)
+            check_config(model, bnb_quantization_config)
         elif quantize:
             bnb_quantization_config = default_quantization()
         return self._plugin.enable_lora(model, pretrained_dir, lora_config, bnb_quantization_config)
@@ -156,11 +154,9 @@ class Booster:
         if not self._plugin.control_device():
             with optimizer_following(model, optimizer):
                 Placement(model, Peers(), context).place_whole()
-        token = configuring.set(context)
-        try:
-            configured = self._plugin.configure(model, optimizer, criterion, dataloader, lr_scheduler)
-        finally:
-            configuring.reset(token)
+        scope = contextvars.copy_context()
+        scope.run(configuring.set, context)
+        configured = scope.run(self._plugin.configure, model, optimizer, criterion, dataloader, lr_scheduler)
 
         model, optimizer, criterion, dataloader, lr_scheduler = configured
         wrapped = model if isinstance(model, ModelWrapper) else ModelWrapper(model)

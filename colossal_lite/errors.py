@@ -17,6 +17,10 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def print_error(message: str, *_: object) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
 def brief(error: BaseException) -> str:
     """The first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300].rstrip(".: ") or type(error).__name__

@@ -198,12 +198,16 @@ def _first_problem(store: dist.Store, rank: int, world_size: int, own: str) -> s
     if store.add("arrived", 1) == world_size:
         store.set("verdict", store.get("problem").decode() if store.check(["problem"]) else "")
     if problem := store.get("verdict").decode():
-        if store.add("informed", 1) == world_size:
-            store.set("all informed", "")
-        # Rank 0 may hold the store.
-        if rank == 0:
-            store.wait(["all informed"])
+        leave_together(store, 1, world_size, holds_store=rank == 0)
     return own or problem
+
+
+def leave_together(store: dist.Store, ranks: int, world_size: int, holds_store: bool) -> None:
+    """Signs off for so many `ranks`. Who may hold the store stays until all have."""
+    if store.add("leaving", ranks) == world_size:
+        store.set("left", "")
+    if holds_store:
+        store.wait(["left"])
 
 
 def _leave() -> None:

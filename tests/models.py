@@ -1,5 +1,7 @@
 """Tiny random models, their batches, and a training loop that the tests share."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -240,3 +242,21 @@ PROMPT = global_batch("llama", 50)["input_ids"]
 @torch.no_grad()
 def logits_of(model):
     return model.eval()(input_ids=PROMPT).logits
+
+
+def backward_nodes(tensor):
+    """How often each function is in the graph behind `tensor`."""
+    seen, pending = set(), [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return Counter(node.name() for node in seen)
+
+
+def saved_tensors(function):
+    """What `function()` keeps for backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        function()
+    return saved

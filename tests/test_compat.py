@@ -14,15 +14,15 @@ SOURCES = [path for path in sorted(ROOT.glob("colossal_lite/**/*.py")) if path.n
 
 # They are transformers', and the standard library's.
 NOT_TORCHS = {
-    *("_supports_attention_backend", "_init_weights", "_no_split_modules"),
+    *("_attn_implementation", "_supports_attention_backend", "_init_weights", "_no_split_modules"),
     *("_keep_in_fp32_modules", "_keys_to_ignore_on_load_unexpected"),
-    *("_exit", "_replace"),
+    "_exit",
 }
 
 
 def private_names(path):
     """Those that the file uses on `self`, those that it uses on anything else, its variables and its functions."""
-    own, foreign, variables, functions = set(), set(), {"_compat", "_wrappers"}, set()
+    own, foreign, variables, functions = set(), set(), {"_compat"}, set()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Attribute):
             (own if getattr(node.value, "id", "") == "self" else foreign).add(node.attr)
@@ -41,6 +41,13 @@ def test_no_other_module_uses_a_private_name_of_torch():
     own, foreign, variables, functions = (set().union(*n) for n in zip(*map(private_names, SOURCES), strict=True))
     assert (own | foreign) - variables - functions - NOT_TORCHS == set()
     assert (foreign | functions) & {*dir(torch.nn.Linear(1, 1)), *dir(torch.Tensor)} == set()
+
+
+def test_the_architecture_page_lists_every_private_name_of_another_library():
+    _, foreign, _, _ = private_names(ROOT / "colossal_lite/_compat.py")
+    used = {name for path in SOURCES for names in private_names(path)[:2] for name in names} & NOT_TORCHS
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert {name for name in (foreign | used) - {"_exit"} if not re.search(rf"[`.]{name}[`.]", page)} == set()
 
 
 def test_the_oldest_environment_has_every_floor():

@@ -16,7 +16,6 @@ from torch import Tensor
 from .._compat import tree_map_only
 
 _CHECKSUM_KEY = "colossal_lite.xxh3"
-_READ_SIZE = 1 << 20
 
 
 class DamagedFileError(ValueError):
@@ -75,7 +74,10 @@ def read_file(path: Path, verify: bool = True) -> Any:
             return _read_safetensors(path, verify)
         is_zip = start.startswith(b"PK")
         if is_zip and verify:
-            _verify_zip(path)
+            with zipfile.ZipFile(path) as archive:
+                # torch can be told to leave the checksums at zero.
+                if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+                    raise ValueError(f"the checksum of {damaged} doesn't match")
         with path.open("rb") as file:
             # Given a name, torch.load would go by its ending.
             by_name = is_zip and path.suffix != ".safetensors"
@@ -106,12 +108,3 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(raw_bytes(tensor))
     return digest.hexdigest()
-
-
-def _verify_zip(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        # torch can be told to leave the checksums at zero.
-        for member in (member for member in archive.infolist() if member.CRC):
-            with archive.open(member) as content:
-                while content.read(_READ_SIZE):
-                    pass

@@ -4,10 +4,11 @@ import os
 import re
 import secrets
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..disk.files import flush
+from ..disk import flush
 from ..distributed.peers import Peers
 from . import slices
 from .files import DamagedFileError
@@ -102,11 +103,9 @@ def _our_files(folder: Path) -> list[Path]:
 
 
 def _looks_whole(folder: Path) -> bool:
-    try:
-        slices.read_manifest(folder)
-    except (DamagedFileError, RuntimeError):
-        return False
-    return True
+    with suppress(DamagedFileError, RuntimeError):
+        return bool(slices.read_manifest(folder))
+    return False
 
 
 def _retire(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """An optimizer and a scheduler as portable files, with the state keyed by each parameter's position."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,7 @@ from .writing import Destination, Save, one_file
 
 # These choose a kernel for this run's devices and layout, and say nothing about the training.
 _LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_FULL_SIZE_STATE = (
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "square_avg",
-    "sum",
-    "state1",
-    "state2",
-)
+_FULL_SIZE_STATE = re.compile("(max_)?exp_avg(_sq)?|momentum_buffer|square_avg|sum|state[12]")
 
 
 def fit_groups(optimizer: Optimizer, saved: list[dict[str, Any]], source: Path) -> list[dict[str, Any]]:
@@ -79,7 +71,7 @@ def load(optimizer: Optimizer, path: Path, peers: Peers) -> None:
                 if position not in parameters:
                     raise ValueError(f"{file} has state for parameter {position!r}, which is in none of its groups.")
                 parameter = parameters[position]
-                for key in values.keys() & _FULL_SIZE_STATE:
+                for key in [key for key in values if _FULL_SIZE_STATE.fullmatch(str(key))]:
                     if isinstance(values[key], Tensor) and values[key].shape != parameter.shape:
                         raise ValueError(
                             f"{file}: {key} of parameter {position} has shape {tuple(values[key].shape)}, but the "

@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..disk.files import flush
+from ..disk import flush
 from ..distributed import shards
 from ..distributed.peers import Peers
 from .files import DamagedFileError, raw_bytes

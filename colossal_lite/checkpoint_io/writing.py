@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..disk.staging import staging
+from ..disk import staging
 from ..distributed.peers import Peers
 from .files import write_file
 from .gather import Entry, joined

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from .. import __version__
-from ..errors import UserError, printable
+from ..errors import UserError, print_error
 from .doctor import doctor
 from .finetune import finetune
 from .inspect import inspect
@@ -64,7 +64,7 @@ def main() -> None:
             sys.stdout.flush()
     except UserError as error:
         _let_the_first_rank_speak()
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print_error(str(error))
         sys.exit(2)
     except BrokenPipeError:
         # Python flushes again at exit, and would complain again.

@@ -1,5 +1,6 @@
 """torch.distributed's collectives with a quarter of the bytes, and the casts, under ColossalAI's names."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,13 +50,10 @@ def all_reduce_fp8(
     async_op: bool = False,
 ) -> Handle | None:
     """Sums or averages `tensor` over the group, in place. Every rank ends with the same bits."""
-    codec = Codec(fp8_format)
-    _check_floats(tensor)
-    if (group := member_group(group)) is None:
-        return None
-    flat = _flat(tensor)
-    handle = Exchange(group, codec, async_op).all_reduce(flat, weight_of(op, group.size()))
-    return _deliver(handle, [tensor], [flat], group, async_op)
+    if exchange := _checked(group, fp8_format, async_op, tensor):
+        flat = _flat(tensor)
+        return _deliver(exchange, exchange.all_reduce(flat, weight_of(op, exchange.group.size())), [tensor], [flat])
+    return None
 
 
 def reduce_scatter_fp8(
@@ -66,14 +64,11 @@ def reduce_scatter_fp8(
     async_op: bool = False,
 ) -> Handle | None:
     """Makes `output` on the group's rank r the sum of every rank's `input_list[r]`."""
-    codec = Codec(fp8_format)
-    _check_floats(output, *input_list)
-    if (group := member_group(group)) is None:
-        return None
-    _check_list("input_list", input_list, "output", output, group)
-    flat = _flat(output)
-    handle = Exchange(group, codec, async_op).reduce_scatter(flat, [_flat(part) for part in input_list], 1)
-    return _deliver(handle, [output], [flat], group, async_op)
+    if exchange := _checked(group, fp8_format, async_op, output, *input_list):
+        _check_list("input_list", input_list, "output", output, exchange.group)
+        flat, *parts = map(_flat, (output, *input_list))
+        return _deliver(exchange, exchange.reduce_scatter(flat, parts, 1), [output], [flat])
+    return None
 
 
 def all_gather_fp8(
@@ -84,15 +79,17 @@ def all_gather_fp8(
     async_op: bool = False,
 ) -> Handle | None:
     """Fills `output_list[r]` with `input_` of the group's rank r. A rank's own entry is rounded like the others."""
+    if exchange := _checked(group, fp8_format, async_op, input_, *output_list):
+        _check_list("output_list", output_list, "input_", input_, exchange.group)
+        source, *flats = map(_flat, (input_.to(output_list[exchange.group.rank()].dtype), *output_list))
+        return _deliver(exchange, exchange.all_gather(flats, source), output_list, flats)
+    return None
+
+
+def _checked(group: Any, fp8_format: str, async_op: bool, *tensors: Tensor) -> Exchange | None:
     codec = Codec(fp8_format)
-    _check_floats(input_, *output_list)
-    if (group := member_group(group)) is None:
-        return None
-    _check_list("output_list", output_list, "input_", input_, group)
-    flats = [_flat(output) for output in output_list]
-    source = _flat(input_).to(flats[group.rank()].dtype)
-    handle = Exchange(group, codec, async_op).all_gather(flats, source)
-    return _deliver(handle, output_list, flats, group, async_op)
+    _check_floats(*tensors)
+    return None if (group := member_group(group)) is None else Exchange(group, codec, async_op)
 
 
 def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -146,17 +143,11 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1)
 
 
-def _deliver(
-    handle: Handle, outputs: Sequence[Tensor], flats: Sequence[Tensor], group: dist.ProcessGroup, async_op: bool
-) -> Handle | None:
+def _deliver(exchange: Exchange, handle: Handle, outputs: Sequence[Tensor], flats: Sequence[Tensor]) -> Handle | None:
     """Copies results to the outputs that are strided, for which `flats` holds a copy and not a view."""
     if strided := [(out, flat) for out, flat in zip(outputs, flats, strict=True) if not out.is_contiguous()]:
         targets, results = [out.detach() for out, _ in strided], [flat.view(out.shape) for out, flat in strided]
-        collective = handle
-
-        def copy_back() -> None:
-            collective.wait()
-            copy_all(targets, results)
-
-        handle = Lane.of(group, flats[0].device).run([], [*targets, *results], handle.bytes_sent, async_op, copy_back)
-    return handle if async_op else None
+        lane, copy_back = Lane.of(exchange.group, flats[0].device), functools.partial(copy_all, targets, results)
+        # Its one round is to wait for the collective.
+        handle = lane.run([iter([[handle]])], targets + results, handle.bytes_sent, exchange.async_op, copy_back)
+    return handle if exchange.async_op else None

@@ -17,11 +17,11 @@ from .rows import Row, copy_all, deal
 
 
 class Span(NamedTuple):
-    """A range of bytes, and the dtype of the floats in it. Without a dtype it travels exactly."""
+    """A range of bytes to be rounded, and the dtype of the floats in it. What lies between spans travels exactly."""
 
     start: int
     stop: int
-    dtype: torch.dtype | None
+    dtype: torch.dtype
 
 
 @dataclass
@@ -141,25 +141,20 @@ class _Spans:
     """A flat tensor's bytes, sorted into those that are rounded and those that are not."""
 
     def __init__(self, flat: Tensor, spans: Sequence[Span], codec: Codec) -> None:
-        self.exact: list[Tensor] = []
+        raw, spans = flat.view(torch.uint8) if len(flat) else flat, [span for span in spans if span.start < span.stop]
+        gaps = zip([0, *(span.stop for span in spans)], [*(span.start for span in spans), len(raw)], strict=True)
+        self.exact = [raw[start:stop] for start, stop in gaps if start < stop]
+        self.exact_sizes = [part.numel() for part in self.exact]
         # FSDP packs mixed dtypes without padding, and a float that starts at an odd byte cannot be viewed in place.
         self.misaligned: list[Tensor] = []
         self.aligned: list[Tensor] = []
         rounded = []
         for start, stop, dtype in spans:
-            if start == stop:
-                continue
-            part = flat.view(torch.uint8)[start:stop]
-            if dtype is None:
-                self.exact.append(part)
-            elif int(part.storage_offset()) % dtype.itemsize:
+            if int((part := raw[start:stop]).storage_offset()) % dtype.itemsize:
                 self.misaligned.append(part)
-                self.aligned.append(torch.empty_like(part))
-                rounded.append(self.aligned[-1].view(dtype))
-            else:
-                rounded.append(part.view(dtype))
+                self.aligned.append(part := torch.empty_like(part))
+            rounded.append(part.view(dtype))
         self.rounded = Row(rounded, codec)
-        self.exact_sizes = [part.numel() for part in self.exact]
 
     def split_exact(self, message: Tensor) -> Sequence[Tensor]:
         return message[: sum(self.exact_sizes)].split(self.exact_sizes)

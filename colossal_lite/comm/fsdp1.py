@@ -1,22 +1,23 @@
 """FP8 hooks for torch's FullyShardedDataParallel. Its all-gather gets one by a patch of its private handles."""
 
+import functools
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from .._compat import FlatUnit, all_gather_single, missing_handle_method
 from .codec import Codec
 from .collectives import FLOAT_DTYPES, hook_group
+from .config import exact_modules, is_matrix
 from .exchange import Exchange, Span
-from .selection import exact_modules, is_matrix
 
 # The gather that is calling a parameter hook. The hook's arguments are fixed, and ours needs to know more.
-_gathering: ContextVar["_HookedGather | None"] = ContextVar("gathering", default=None)
+_gathering: ContextVar["_HookedUnit | None"] = ContextVar("gathering", default=None)
 
 
 def fp8_compress_fsdp_grad_comm_hook(
@@ -44,7 +45,7 @@ def fp8_compress_fsdp_params_comm_hook(
 ) -> None:
     """Gathers a unit's flat parameter. Its matrices are rounded, if `register_params_comm_hook` says where they lie."""
     gather, shard = _gathering.get(), sharded_flat_param.detach()
-    group, codec = hook_group(state, group or (gather and gather.unit.handle.process_group)), Codec(fp8_format)
+    group, codec = hook_group(state, group or (gather and gather.handle.process_group)), Codec(fp8_format)
     shards = _shards(padded_unsharded_flat_param.detach(), shard, group)
     if shard.dtype not in FLOAT_DTYPES:
         all_gather_single(padded_unsharded_flat_param, shard, group=group)
@@ -67,45 +68,42 @@ def register_params_comm_hook(self: FullyShardedDataParallel, state: object, hoo
     """
     if not callable(hook):
         raise TypeError(f"The hook must be callable, got {hook!r}. The order is (state, hook).")
-    exact = exact_modules(self)
     try:
-        units = FlatUnit.all_in(self)
+        units = _HookedUnit.all_in(self)
     except AttributeError as error:
         raise _unknown_torch(str(error)) from error
     if any(unit.is_hooked for unit in units):
         raise RuntimeError("This model already has a parameter hook. Register one, once, on the outermost unit.")
+    exact = exact_modules(self)
     for unit in units:
-        gather = _HookedGather(unit, state, hook, exact)
-        unit.hook(gather, gather.needs_unshard)
+        unit.matrix_ranges = [place for place, shape, owner in unit.members if is_matrix(shape) and owner not in exact]
+        unit.hook(functools.partial(unit.gather_through, state, hook), unit.needs_exact_unshard)
 
 
-class _HookedGather:
-    def __init__(self, unit: FlatUnit, state: object, hook: Callable[..., None], exact: set[nn.Module]) -> None:
-        self.unit, self.state, self.hook = unit, state, hook
-        self.gathered_by_hook = False
-        self.matrix_ranges = [place for place, shape, owner in unit.members if is_matrix(shape) and owner not in exact]
+class _HookedUnit(FlatUnit):
+    matrix_ranges: list[range]
+    gathered_by_hook = False
 
-    def __call__(self, padded_unsharded_flat_param: Tensor) -> Tensor:
-        self.gathered_by_hook = not self.unit.is_summoning
-        if not self.gathered_by_hook:
-            return self.unit.gather(padded_unsharded_flat_param)
-        shard, token = self.unit.handle.flat_param.data, _gathering.set(self)
-        try:
-            self.hook(self.state, padded_unsharded_flat_param, shard)
-        finally:
-            _gathering.reset(token)
-        if self.unit.is_offloaded and not shard.is_cpu:
+    def gather_through(self, state: object, hook: Callable[..., None], padded_unsharded_flat_param: Tensor) -> Tensor:
+        self.gathered_by_hook = not self.is_summoning
+        if self.is_summoning:
+            return self.gather(padded_unsharded_flat_param)
+        shard = self.handle.flat_param.data
+        scope = copy_context()
+        scope.run(_gathering.set, self)
+        scope.run(hook, state, padded_unsharded_flat_param, shard)
+        if self.is_offloaded and not shard.is_cpu:
             shard.record_stream(torch.accelerator.current_stream(shard.device))
         return padded_unsharded_flat_param
 
-    def needs_unshard(self) -> bool:
+    def needs_exact_unshard(self) -> bool:
         # The root stays gathered after a forward. Summoning would save those values, and write them to the shards.
-        if self.gathered_by_hook and self.unit.is_summoning:
+        if self.gathered_by_hook and self.is_summoning:
             self.gathered_by_hook = False
-            if not self.unit.needs_unshard():
-                self.unit.handle.reshard(True)
-                self.unit.handle.post_reshard()
-        return self.unit.needs_unshard()
+            if not self.needs_unshard():
+                self.handle.reshard(True)
+                self.handle.post_reshard()
+        return self.needs_unshard()
 
 
 def _unknown_torch(difference: str) -> RuntimeError:
@@ -125,10 +123,6 @@ def _shards(whole: Tensor, shard: Tensor, group: dist.ProcessGroup) -> tuple[Ten
 
 
 def _spans_in_shard(matrices: list[range], rank: int, shard: Tensor) -> list[Span]:
-    origin, width, spans, done = rank * shard.numel(), shard.element_size(), [], 0
-    for matrix in matrices:
-        start, stop = max(matrix.start - origin, 0) * width, min(matrix.stop - origin, shard.numel()) * width
-        if start < stop:
-            spans += [Span(done, start, None), Span(start, stop, shard.dtype)]
-            done = stop
-    return [*spans, Span(done, shard.nbytes, None)]
+    size, width = shard.numel(), shard.element_size()
+    ends = ((max(matrix.start - rank * size, 0), min(matrix.stop - rank * size, size)) for matrix in matrices)
+    return [Span(start * width, stop * width, shard.dtype) for start, stop in ends]

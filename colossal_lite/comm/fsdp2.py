@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from .._compat import all_gather_single, mesh_info, reduce_scatter_single, sharded_parameters
 from .collectives import FLOAT_DTYPES, weight_of
-from .config import FP8Config
+from .config import FP8Config, exact_modules, is_matrix
 from .exchange import Exchange, Span
-from .selection import exact_modules, is_matrix
 from .state import FP8State, all_reduce_bytes
 
 # Hybrid sharding rounds a gradient in two collectives, and each has its own residual.
@@ -64,7 +63,7 @@ class _Unit:
         ranks = group.size()
         # A smaller group regathers what forward used (reshard_after_forward=N), which must not be rounded twice.
         spans = self._spans_in(input_tensor) if self.state.config.parameters and ranks == self._shards else []
-        if any(span.dtype for span in spans):
+        if spans:
             outputs = output_tensor.view(ranks, -1).unbind()
             work = Exchange(group, self.state.codec, async_op).all_gather(outputs, input_tensor, [spans] * ranks)
         else:
@@ -93,7 +92,7 @@ class _Unit:
         return self.state.exchange(group, sizes, shard.device, async_op)
 
     def _spans_in(self, shard: Tensor) -> list[Span]:
-        """Where each parameter lies in the input of an all-gather."""
+        """Where the parameters that may be rounded lie in the input of an all-gather."""
         key = (shard.dtype, shard.numel())
         if key not in self._spans:
             spans: list[Span] = []
@@ -104,11 +103,8 @@ class _Unit:
                 eligible = plain and not exact and is_matrix(parameter.sharded.shape)
                 for part in parameter.gather_inputs:
                     shrinks = self.state.codec.message_size(part.numel()) < part.nbytes
-                    dtype = part.dtype if eligible and shrinks and part.dtype in FLOAT_DTYPES else None
-                    if dtype is None and spans and spans[-1].dtype is None:
-                        spans[-1] = spans[-1]._replace(stop=start + part.nbytes)
-                    else:
-                        spans.append(Span(start, start + part.nbytes, dtype))
+                    if eligible and shrinks and part.dtype in FLOAT_DTYPES:
+                        spans.append(Span(start, start + part.nbytes, part.dtype))
                     start += part.nbytes
             if start != shard.nbytes:
                 raise RuntimeError(

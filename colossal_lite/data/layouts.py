@@ -52,10 +52,6 @@ class Fields:
     prompt: str | None = None
     response: str | None = None
 
-    def layout(self, names: tuple[str, ...]) -> Layout | None:
-        """Raises ValueError where the names can be read in two ways."""
-        return _layout(self, names)
-
     def advice(self, names: Iterable[str]) -> str:
         found = f"found the fields {listed(names) or '(none)'}"
         if self.prompt is None and self.response is None:
@@ -70,7 +66,9 @@ class Fields:
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(fields: Fields, names: tuple[str, ...]) -> Layout | None:
+def find_layout(fields: Fields, names: tuple[str, ...]) -> Layout | None:
+    """Raises ValueError where the names can be read in two ways."""
+
     def find(*wanted: str) -> str | None:
         for name in wanted:
             matches = [candidate for candidate in names if fold(candidate) == fold(name)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import UserError
-from .layouts import Fields, Layout, listed
+from .layouts import Fields, Layout, find_layout, listed
 from .messages import Message, as_list, as_messages, as_text, kind
 from .notes import Notes
 from .sources import Source
@@ -64,12 +64,12 @@ class Records:
 
     def _unwrap(self, place: str, row: Any) -> list[tuple[str, Any]]:
         """The records of a file like {"version": 1, "data": [...]}; any other row as it is."""
-        if not self.read and isinstance(row, dict) and not self._fields.layout(tuple(row)):
+        if not self.read and isinstance(row, dict) and not find_layout(self._fields, tuple(row)):
             lists = [
                 name
                 for name, value in row.items()
                 if isinstance(value, list) and value and isinstance(value[0], dict)
-                if self._fields.layout(tuple(value[0]))
+                if find_layout(self._fields, tuple(value[0]))
             ]
             if len(lists) > 1:
                 raise ValueError(f"{listed(lists)} each hold records. Save the one to train on as a file of its own")
@@ -85,7 +85,7 @@ class Records:
             raise _Unusable("with no fields")
         # A table of mixed layouts fills the fields of the others with null.
         filled = tuple(name for name, value in row.items() if value is not None)
-        layout = self._fields.layout(filled) or self._fields.layout(tuple(row))
+        layout = find_layout(self._fields, filled) or find_layout(self._fields, tuple(row))
         if layout is None:
             raise ValueError(self._fields.advice(row))
         if self._fields.response is not None and layout.text is not None and isinstance(row[layout.text], list):

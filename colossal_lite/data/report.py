@@ -51,7 +51,7 @@ def _source_facts(records: Records) -> list[tuple[str, str]]:
     dropped = records.notes.dropped
     return [
         ("Source", records.name),
-        ("Format", records.source.format),
+        ("Format", "; ".join(records.source.formats)),
         ("Fields", "; ".join(layouts)),
         ("Records", f"{records.read:,} read, {records.read - dropped:,} usable, {dropped:,} dropped"),
     ]

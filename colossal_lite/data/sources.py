@@ -26,18 +26,14 @@ _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
 class Source:
-    """Iterates over (place, row). `format` describes what was read, once the reading is over."""
+    """Iterates over (place, row). `formats` describe what was read, once the reading is over."""
 
     def __init__(self, name: str, fields: Fields, split: str | None, notes: Notes) -> None:
         self.name = name
         self._fields = fields
         self._split = split
         self._notes = notes
-        self._formats: dict[str, None] = {}
-
-    @property
-    def format(self) -> str:
-        return "; ".join(self._formats)
+        self.formats: dict[str, None] = {}
 
     def __iter__(self) -> Rows:
         if not self.name:
@@ -69,11 +65,11 @@ class Source:
         rows = JsonRows(str(path), text) if is_json else TableRows(str(path), text, self._fields, self._notes)
         del text  # The reader lets go of what it has read.
         yield from rows
-        self._formats[f"{rows.format}, {stored_as}"] = None
+        self.formats[f"{rows.format}, {stored_as}"] = None
 
     def _parquet(self, path: Path) -> Rows:
         parquet = self._optional("pyarrow.parquet")
-        self._formats["Parquet"] = None
+        self.formats["Parquet"] = None
         try:
             with parquet.ParquetFile(path) as file:
                 yield from _numbered(row for batch in file.iter_batches(256) for row in batch.to_pylist())
@@ -122,7 +118,7 @@ class Source:
             data, description = data[split], f"{description}, split {split}"
         elif self._split is not None:
             raise UserError(f"{self.name} has no splits, so none is {self._split!r}. Leave that out.")
-        self._formats[description] = None
+        self.formats[description] = None
         # As Arrow, so that images and sound in unused columns aren't decoded.
         yield from _numbered(row for batch in data.with_format("arrow").iter(256) for row in batch.to_pylist())
 

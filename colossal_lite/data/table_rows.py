@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import UserError
-from .layouts import Fields, Layout
+from .layouts import Fields, Layout, find_layout
 from .notes import Notes
 from .text import MAX_RECORD_CHARS, TOO_LARGE
 
@@ -84,7 +84,7 @@ class TableRows:
         for delimiter in sorted(_FORMATS, key=lambda mark: (line.count(mark), mark == hint), reverse=True):
             names = _cells(line.lstrip("#"), delimiter)  # numpy writes its header as a comment.
             try:
-                layout = self._fields.layout(tuple(filter(None, names)))
+                layout = find_layout(self._fields, tuple(filter(None, names)))
             except ValueError as error:
                 raise self._error(str(error)) from None
             if layout is None:

@@ -13,15 +13,8 @@ from .notes import Notes
 MAX_RECORD_CHARS = 16_000_000
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters"
 # With ascii among them, the search stops at UTF-8 that looks sound.
-_ENCODINGS = {
-    "ascii": "UTF-8",
-    "utf_8": "UTF-8",
-    "utf_16": "UTF-16",
-    "utf_32": "UTF-32",
-    "utf_16_le": "UTF-16LE",
-    "utf_16_be": "UTF-16BE",
-    "cp1252": "Windows-1252",
-}
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_SHOWN_AS = {"ascii": "UTF-8", "cp1252": "Windows-1252", "utf_16_le": "UTF-16LE", "utf_16_be": "UTF-16BE"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as 'CSV UTF-8'",
     b"\xd0\xcf\x11\xe0": "an Office document. Save it as 'CSV UTF-8'",
@@ -49,7 +42,7 @@ def read_text(path: Path, notes: Notes) -> tuple[str, str]:
     # By default it would take some sound UTF-8 for cp1252: where the text names that encoding, as a web page may, or
     # where two of five short samples are full of symbols.
     match = charset_normalizer.from_bytes(
-        raw, steps=1, chunk_size=4096, cp_isolation=list(_ENCODINGS), preemptive_behaviour=False
+        raw, steps=1, chunk_size=4096, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None:
         text = raw.decode(errors="replace")
@@ -68,7 +61,7 @@ def read_text(path: Path, notes: Notes) -> tuple[str, str]:
             f"{path.name} isn't UTF-8, so it was read as Windows-1252: {_line(text, accent.start())} has {example!r}. "
             "If that looks wrong, save it as UTF-8."
         )
-    return text, _ENCODINGS[match.encoding] + ", gzipped" * is_gzipped
+    return text, _SHOWN_AS.get(match.encoding, match.encoding.upper().replace("_", "-")) + ", gzipped" * is_gzipped
 
 
 def _line(text: str, position: int) -> str:

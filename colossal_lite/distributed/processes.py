@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..errors import UserError, exit_now
+from ..errors import UserError, exit_now, print_error
 
 # Changes to the environment. None removes a variable.
 Variables = dict[str, Any]
@@ -88,8 +88,8 @@ def threads_a_rank(ranks: int) -> int:
     return max(cores // ranks, 1)
 
 
-def watch_link(timeout: float, on_cut: Callable[[], None]) -> None:
-    """Calls `on_cut`, in another thread, once torchrun's store has been out of reach for `timeout` seconds.
+def watch_link(timeout: float, message: str) -> None:
+    """Ends the process with `message` once torchrun's store has been out of reach for `timeout` seconds.
 
     Over a dead link, a call to torch's store ignores its timeout and waits until the kernel gives up on the
     connection. So we hold an idle connection to the store, and tell the kernel when to give up on that one.
@@ -110,7 +110,8 @@ def watch_link(timeout: float, on_cut: Callable[[], None]) -> None:
             except ConnectionError:
                 return  # An answer, so the link is up.
             except OSError:
-                on_cut()
+                print_error(message)
+                exit_now(1)
 
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         threading.Thread(target=watch, daemon=True).start()

@@ -1,6 +1,7 @@
 """Which fast paths are on. Most are read from the autograd graph of a real step, as `finetune` would build it."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -10,8 +11,6 @@ from ..comm import codec, rings
 from ..plugins import TorchDDPPlugin
 from .outcomes import Skipped
 from .tiny import llama, own_batch, with_lora
-
-_UNRECOGNIZED = "It doesn't recognize this version of {}. Install the one in constraints.txt"
 
 
 @functools.cache
@@ -32,25 +31,20 @@ def _on_if(is_on: bool, what_it_does: str, why_not: str) -> str:
     return f"On. {what_it_does}"
 
 
-def lora() -> str:
-    is_on = "_StoredLinear" in _backward_functions()
-    return _on_if(is_on, "Base and adapter are one function", _UNRECOGNIZED.format("peft"))
+def _seen_in_backward(what_it_does: str, library: str, *functions: str) -> Callable[[], str]:
+    why_not = f"It doesn't recognize this version of {library}. Install the one in constraints.txt"
+    return lambda: _on_if(any(name in _backward_functions() for name in functions), what_it_does, why_not)
 
 
-def loss() -> str:
-    is_on = "_LinearCrossEntropy" in _backward_functions()
-    return _on_if(is_on, "The whole logits are never built", _UNRECOGNIZED.format("transformers"))
+lora = _seen_in_backward("Base and adapter are one function", "peft", "_StoredLinear")
+loss = _seen_in_backward("The whole logits are never built", "transformers", "_LinearCrossEntropy")
+packing = _seen_in_backward("A packed row is attended to sample by sample", "transformers", "SplitWithSizes", "tiled_")
 
 
 def norms() -> str:
-    is_fp32 = native_dtypes()[0] == torch.float32
-    why_not = "In fp32 there are no copies to save" if is_fp32 else _UNRECOGNIZED.format("transformers")
-    return _on_if("RMSNorm" in _backward_functions(), "RMS norms keep no fp32 copies", why_not)
-
-
-def packing() -> str:
-    is_on = any(name in _backward_functions() for name in ("SplitWithSizes", "tiled_attention"))
-    return _on_if(is_on, "A packed row is attended to sample by sample", _UNRECOGNIZED.format("transformers"))
+    if native_dtypes()[0] == torch.float32:
+        raise Skipped("Off. In fp32 there are no copies to save")
+    return _seen_in_backward("RMS norms keep no fp32 copies", "transformers", "RMSNorm")()
 
 
 def attention() -> str:

@@ -25,10 +25,7 @@ _MESSAGE_BYTES = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    return next((found.version for found in metadata.distributions(name=package)), None)
 
 
 def _listing() -> str:

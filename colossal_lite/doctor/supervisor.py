@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from ..distributed import processes
-from ..errors import brief, exit_now
-from ..initialize import agree_on_attempt
+from ..errors import brief
+from ..initialize import agree_on_attempt, leave_together
 from .checks import CHECKS, Check
 from .worker import serve
 
@@ -27,6 +27,7 @@ _CHECK_LIMIT_S = 180
 # Once a rank has crashed or raised, the others are probably waiting for it.
 _AFTER_A_FAILURE_S = 3
 _STORE_TIMEOUT_S = _CHECK_LIMIT_S + 60
+_LOST_THE_STORE = "Lost contact with the first host. Check the link between the hosts."
 # Causes come before their consequences.
 _FAILURES = ("wrong", "died", "raised", "silent")
 _NEED_NEW_WORKERS = _FAILURES[1:]
@@ -68,10 +69,7 @@ class Supervisor:
         if self.speaks:
             self._store.set("printed", "")
         self._store.wait(["printed"])
-        if self._store.add("leaving", len(self._variables)) == self._world_size:
-            self._store.set("left", "")
-        if self.speaks:
-            self._store.wait(["left"])
+        leave_together(self._store, len(self._variables), self._world_size, holds_store=self.speaks)
 
     def _run_everywhere(self, index: int) -> list[tuple[str, str]]:
         if not self._workers:
@@ -136,13 +134,8 @@ def _of_all_ranks(nproc: int | None) -> Supervisor:
 
 def _of_one_rank(ranks: int) -> Supervisor:
     rank = int(os.environ["RANK"])
-
-    def give_up() -> None:
-        print("error: Lost contact with the first host. Check the link between the hosts.", file=sys.stderr, flush=True)
-        exit_now(1)
-
     store, _, _ = next(dist.rendezvous("env://", rank, ranks, timeout=timedelta(seconds=_STORE_TIMEOUT_S)))
-    processes.watch_link(_STORE_TIMEOUT_S, give_up)
+    processes.watch_link(_STORE_TIMEOUT_S, _LOST_THE_STORE)
     store = dist.PrefixStore("doctor", store)
     attempt = agree_on_attempt(store, rank, ranks, _STORE_TIMEOUT_S)
     return Supervisor(dist.PrefixStore(attempt, store), ranks, {rank: {}})

@@ -86,10 +86,9 @@ class Run:
     def train(self, steps: Iterable[int] = STEPS, packed: bool = False) -> Trained:
         start, norms = flat_weights(self.model), []
         for step in steps:
-            norm = self._step(own_batch(step, packed))
             # The loss scale starts high, and skips steps until it has come down.
-            while self.booster.precision == "fp16" and not norm.isfinite():
-                norm = self._step(own_batch(step, packed))
+            while not (norm := self._step(own_batch(step, packed))).isfinite() and self.booster.precision == "fp16":
+                pass
             norms.append(norm.cpu())
         return Trained(flat_weights(self.model) - start, torch.stack(norms))
 

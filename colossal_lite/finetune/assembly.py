@@ -8,11 +8,13 @@ import torch
 import transformers
 from peft import LoraConfig
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from .. import Booster
 from ..data.samples import IGNORED
 from ..data.steps import pack
 from ..errors import UserError, brief
+from ..optim import AdamW8bit
 from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
 from .settings import Settings
@@ -95,15 +97,11 @@ def make_optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimize
     ]
     groups = [group for group in groups if group["params"]]
     if settings.optimizer == "adamw-8bit":
-        from ..optim import AdamW8bit
-
         return AdamW8bit(groups)
     return torch.optim.AdamW(groups, fused=True)
 
 
-def make_schedule(
-    settings: Settings, optimizer: torch.optim.Optimizer, steps: int
-) -> torch.optim.lr_scheduler.LambdaLR:
+def make_schedule(settings: Settings, optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
     warmup = int(0.03 * steps) if settings.warmup_steps is None else settings.warmup_steps
 
     def share_of_rate(step: int) -> float:
@@ -112,7 +110,7 @@ def make_schedule(
         progress = (step - warmup) / max(steps - warmup, 1)
         return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}.get(settings.schedule, 1.0)
 
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_rate)
+    return LambdaLR(optimizer, share_of_rate)
 
 
 def set_training(model: nn.Module, training: bool) -> None:

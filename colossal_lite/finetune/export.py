@@ -8,32 +8,13 @@ from torch import nn
 
 from .. import Booster
 from ..accelerator import get_accelerator
-from ..disk.files import replace_file
-from ..disk.staging import staging
+from ..disk import replace_file, staging
 from ..distributed.peers import Peers
 from .failures import as_user_errors
 from .output import Output
 from .preparation import Job
 from .reports import say
 
-_CARD = """---
-library_name: peft
-{base_model}tags: [lora, colossal-lite]
----
-
-# A LoRA adapter
-
-Trained with colossal_lite for {steps} steps of {batch_size} samples, from a set of {samples}. Rank {rank}, on a base
-{base}. This folder has the tokenizer too.
-
-```python
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
-base = AutoModelForCausalLM.from_pretrained({arguments})
-model = PeftModel.from_pretrained(base, "path/to/this/folder")
-```
-"""
 _BASES = {
     4: ("quantized to NF4", 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True'),
     8: ("quantized to int8", "load_in_8bit=True"),
@@ -97,12 +78,24 @@ def _model_card(job: Job) -> str:
     base, quantization = _BASES[settings.bits or 16]
     # Quoted as JSON, which is valid in YAML and in Python, so that no name can be read as markup.
     name = json.dumps(settings.model).replace("`", "\\u0060")
-    return _CARD.format(
-        base_model="" if Path(settings.model).is_dir() else f"base_model: {name}\n",
-        steps=job.steps,
-        batch_size=settings.batch_size,
-        samples=len(job.train),
-        rank=settings.lora_rank,
-        base=base,
-        arguments=name + (f", quantization_config=BitsAndBytesConfig({quantization})" if quantization else ""),
-    )
+    base_model = "" if Path(settings.model).is_dir() else f"base_model: {name}\n"
+    arguments = name + (f", quantization_config=BitsAndBytesConfig({quantization})" if quantization else "")
+    return f"""---
+library_name: peft
+{base_model}tags: [lora, colossal-lite]
+---
+
+# A LoRA adapter
+
+Trained with colossal_lite for {job.steps} steps of {settings.batch_size} samples, from a set of {len(job.train)}. \
+Rank {settings.lora_rank}, on a base
+{base}. This folder has the tokenizer too.
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+base = AutoModelForCausalLM.from_pretrained({arguments})
+model = PeftModel.from_pretrained(base, "path/to/this/folder")
+```
+"""

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from .. import launch_from_torch
 from ..accelerator import DeviceError, require_usable_gpus
 from ..distributed import processes
 from ..distributed.peers import Peers
-from ..errors import UserError, exit_now, printable
+from ..errors import UserError, exit_now, print_error
 from .failures import LOST_A_RANK, as_user_errors, explain, explain_signal, explain_silence, handling_stop_signals
 from .preparation import Job, prepare
 from .reports import say
@@ -40,7 +39,7 @@ def run(settings: Settings) -> int:
         raise UserError(str(error)) from None
     ranks = processes.ranks_to_start(settings.nproc, torch.cuda.device_count(), without_gpus=1)
     job = prepare(settings, ranks)
-    return _run_rank(settings, lambda: job, _print_error) if ranks == 1 else _start_ranks(job, ranks)
+    return _run_rank(settings, lambda: job, print_error) if ranks == 1 else _start_ranks(job, ranks)
 
 
 def _run_under_torchrun(settings: Settings, ranks: int) -> int:
@@ -57,13 +56,9 @@ def _run_under_torchrun(settings: Settings, ranks: int) -> int:
 
     def report(message: str, is_shared: bool) -> None:
         if not is_shared or os.environ.get("LOCAL_RANK", "0") == "0":
-            _print_error(message)
+            print_error(message)
 
-    def give_up() -> None:
-        _print_error(explain_silence(settings))
-        exit_now(_FAILED)
-
-    processes.watch_link(settings.timeout, give_up)
+    processes.watch_link(settings.timeout, explain_silence(settings))
     return _run_rank(settings, prepare_alike, report)
 
 
@@ -125,7 +120,7 @@ def _start_ranks(job: Job, count: int) -> int:
     messages = [explain_signal(index, name, job.settings) for index, name in killed.items()]
     if messages := messages or [message for rank in ranks if (message := rank.receive())]:
         # A cause is preferred to its consequences.
-        _print_error(min(messages, key=lambda message: message.startswith(LOST_A_RANK)))
+        print_error(min(messages, key=lambda message: message.startswith(LOST_A_RANK)))
     has_failed = any(map(_is_failure, statuses.values()))
     if received and (has_failed or max(statuses.values()) > 128):
         return 128 + received[0]
@@ -151,10 +146,6 @@ def _started_rank(launcher: Connection) -> int:
     _silence_imports()
     job = launcher.recv()
     return _run_rank(job.settings, lambda: job, lambda message, _: launcher.send(message))
-
-
-def _print_error(message: str, *_: bool) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def _silence_imports() -> None:

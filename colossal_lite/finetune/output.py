@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ..disk.files import locked, replace_file
+from ..disk import locked, replace_file
 from ..errors import UserError
 
 _RESULTS = ("adapter", "model", "merged", "summary.json")
@@ -28,17 +28,17 @@ class Output:
         """Refuses to write over anything but an earlier part of the same run, or a run that saved nothing."""
         results = [self.folder / name for name in _RESULTS if (self.folder / name).exists()]
         results += self.checkpoints.glob("step-*")
-        earlier = self.read_json("run.json")
-        if earlier is None or "settings" not in earlier:
+        try:
+            earlier = json.loads(self.run_file.read_bytes())["settings"]
+        except (OSError, ValueError, LookupError, TypeError):
             small_files = (self.metrics, self.run_file, self.folder / "loss.svg")
             if found := [*results, *filter(Path.exists, small_files)]:
-                raise UserError(f"{found[0]} isn't from a run that finetune can resume. Choose another --output.")
+                raise UserError(
+                    f"{found[0]} isn't from a run that finetune can resume. Choose another --output."
+                ) from None
             return
-        changes = [
-            f"{name} was {earlier['settings'][name]}, now {value}"
-            for name, value in identity.items()
-            if earlier["settings"].get(name, value) != value
-        ]
+        changed = [name for name, value in identity.items() if earlier.get(name, value) != value]
+        changes = [f"{name} was {earlier[name]}, now {identity[name]}" for name in changed]
         if changes and results:
             raise UserError(
                 f"{self.folder} holds a run with other settings or data: {'; '.join(changes)}. Nothing was changed. "
@@ -50,13 +50,6 @@ class Output:
             until.enter_context(locked(self.folder, wait=False))
         except BlockingIOError:
             raise UserError(f"Another run is writing to {self.folder}. Choose another --output.") from None
-
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        try:
-            content = json.loads((self.folder / name).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return content if isinstance(content, dict) else None
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
         replace_file(self.folder / name, (json.dumps(content, indent=2) + "\n").encode())

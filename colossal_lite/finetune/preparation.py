@@ -42,27 +42,29 @@ def prepare(settings: Settings, ranks: int) -> Job:
         raise UserError("--report-to tensorboard needs the tensorboard package: pip install tensorboard")
     Output(settings.output).check_writable()
     config = load_config(settings.model)
-    text = config.get_text_config()
-    positions = getattr(text, "max_position_embeddings", None) or math.inf
-    if settings.max_length and settings.max_length > positions:
-        raise UserError(f"--max-length {settings.max_length} is more than the model's {positions} positions.")
     model = str(Path(settings.model).resolve()) if Path(settings.model).is_dir() else settings.model
-    settings = replace(settings, model=model, max_length=settings.max_length or int(min(DEFAULT_MAX_LENGTH, positions)))
+    settings = replace(settings, model=model, max_length=fitting_length(config, settings.max_length, "--max-length"))
     tokenizer = load_tokenizer(settings.model)
-    options: dict[str, Any] = {
-        name: getattr(settings, name) for name in ("max_length", "prompt_field", "response_field")
-    }
+    options = {name: getattr(settings, name) for name in ("max_length", "prompt_field", "response_field")}
     train = load_samples(settings.data, tokenizer, split=settings.split, **options)
     held_out = None
     if settings.eval_data is not None:
         if settings.eval_data == settings.data and settings.eval_split is None and not Path(settings.data).is_file():
             raise UserError("--eval-data would be the training split. Name another with --eval-split.")
         held_out = load_samples(settings.eval_data, tokenizer, split=settings.eval_split, **options)
-    if (largest := max(samples.largest_id for samples in (train, held_out or train))) >= text.vocab_size:
-        raise UserError(f"The tokenizer gives the id {largest}, but the model has only {text.vocab_size} embeddings.")
+    embeddings = config.get_text_config().vocab_size
+    if (largest := max(samples.largest_id for samples in (train, held_out or train))) >= embeddings:
+        raise UserError(f"The tokenizer gives the id {largest}, but the model has only {embeddings} embeddings.")
     job = Job(settings, tokenizer, train, held_out)
     Output(settings.output).check_continues(job.identity)
     return job
+
+
+def fitting_length(config: Any, wanted: int | None, option: str) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    if wanted and wanted > positions:
+        raise UserError(f"{option} {wanted} is more than the model's {positions} positions.")
+    return wanted or int(min(DEFAULT_MAX_LENGTH, positions))
 
 
 def load_config(model: str) -> Any:

@@ -5,15 +5,15 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ..disk.files import replace_file
+from ..disk import replace_file
 from ..errors import printable
-from .curve import loss_curve
+from ..plots import loss_curve
 from .output import Output
 from .preparation import Job
 
@@ -29,18 +29,16 @@ def say(message: str) -> None:
 
 
 class Reporter:
-    def __init__(self, job: Job, output: Output, first_step: int) -> None:
-        self._job, self._output, self._first_step = job, output, first_step
-        self._active = dist.get_rank() == 0
-        self._stack = ExitStack()
+    """Its files and its bar stay open until `finish`, or until `stack` closes."""
+
+    def __init__(self, job: Job, output: Output, first_step: int, stack: ExitStack) -> None:
+        self._job, self._output, self._first_step, self._stack = job, output, first_step, stack
         self._bar: Progress | None = None
         self._board: Any = None
         self._last_line = -float("inf")
         self.records: list[dict[str, Any]] = []
-
-    def __enter__(self) -> Self:
-        if not self._active:
-            return self
+        if dist.get_rank() > 0:
+            return
         self._keep_earlier_records()
         self._metrics = self._stack.enter_context(self._output.metrics.open("a", encoding="utf-8", buffering=1))
         if self._job.settings.report_to:
@@ -52,13 +50,9 @@ class Reporter:
             columns = (BarColumn(bar_width=16), TextColumn("{task.description}", markup=False))
             self._bar = self._stack.enter_context(Progress(*columns, console=Console(), auto_refresh=False))
             self._task = self._bar.add_task("", total=self._job.steps, completed=self._first_step)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def record(self, record: dict[str, Any]) -> None:
-        if not self._active:
+        if dist.get_rank() > 0:
             return
         self.records.append(record)
         self._metrics.write(json.dumps(record) + "\n")

@@ -1,5 +1,6 @@
 """The job's options, with the defaults that depend on each other filled in. Imports nothing heavy."""
 
+import functools
 import math
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal, Self
@@ -12,36 +13,15 @@ DEFAULT_MAX_LENGTH = 2048
 DEFAULT_LORA_RANK = 16
 _SMALL_MODEL_PARAMETERS = 500_000_000
 
-# A run may be resumed with other values for all the rest, which change only speed, memory and reporting.
-_DECIDE_THE_RESULT = (
-    "model",
-    "full",
-    "bits",
-    "lora_rank",
-    "lora_alpha",
-    "lora_dropout",
-    "lora_targets",
-    "epochs",
-    "max_steps",
-    "batch_size",
-    "optimizer",
-    "lr",
-    "schedule",
-    "warmup_steps",
-    "weight_decay",
-    "max_grad_norm",
-    "max_length",
-    "seed",
-    "precision",
-    "fp8",
-)
+# A run may be resumed with other values for all the other options, which change only speed, memory and reporting.
+Deciding = functools.partial(Option, rich_help_panel="Options that decide the result")
 
 
 @dataclass(frozen=True)
 class Settings:
     """Each field is an option of the command line."""
 
-    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A causal language model on the Hub or in a folder.")]
+    model: Annotated[str, Deciding(metavar="NAME_OR_DIR", help="A causal language model on the Hub or in a folder.")]
     data: Annotated[str, Option(metavar="FILE", help="The training data; see `colossal-lite inspect`.")]
     output: Annotated[str, Option(metavar="DIR", help="Where results go. Run again with the same one to resume.")]
     eval_data: Annotated[str | None, Option(metavar="FILE", help="Held-out data, scored before and after.")] = None
@@ -49,35 +29,35 @@ class Settings:
     eval_split: Annotated[str | None, Option(help="The split for --eval-data.")] = None
     prompt_field: Annotated[str | None, Option(help="The field that holds the prompt.")] = None
     response_field: Annotated[str | None, Option(help="The field that holds the answer.")] = None
-    max_length: Annotated[int | None, Option(min=2, help="Tokens a sample; 2048, or the model's limit.")] = None
+    max_length: Annotated[int | None, Deciding(min=2, help="Tokens a sample; 2048, or the model's limit.")] = None
     nproc: Annotated[int | None, Option(min=1, help="Ranks to start; one a GPU, or 1 without any.")] = None
     plugin: Annotated[
         Literal["ddp", "fsdp", "fsdp-qlora"] | None, Option(help="fsdp-qlora; fsdp with --full or --bits 16.")
     ] = None
     shard_size: Annotated[int | None, Option(min=1, help="Shard within groups of this many ranks.")] = None
     cpu_offload: Annotated[bool, Option("--cpu-offload", help="Keep the shards in host memory.")] = False
-    fp8: Annotated[bool, Option("--fp8", help="Send gradients and dense weights as FP8, for slow links.")] = False
+    fp8: Annotated[bool, Deciding("--fp8", help="Send gradients and dense weights as FP8, for slow links.")] = False
     timeout: Annotated[float, Option(help="Seconds to wait for another rank before failing.")] = 1800
-    full: Annotated[bool, Option("--full", help="Train every weight, with no adapter.")] = False
+    full: Annotated[bool, Deciding("--full", help="Train every weight, with no adapter.")] = False
     bits: Annotated[
-        int | None, Option(metavar="4|8|16", help="Of the frozen weights; 4 under fsdp-qlora, else 16 (as stored).")
+        int | None, Deciding(metavar="4|8|16", help="Of the frozen weights; 4 under fsdp-qlora, else 16 (as stored).")
     ] = None
-    lora_rank: Annotated[int | None, Option(min=1, help="16 by default.")] = None
-    lora_alpha: Annotated[float | None, Option(help="Twice the rank by default.")] = None
-    lora_dropout: Annotated[float | None, Option(min=0, help="0 by default.")] = None
-    lora_targets: Annotated[str | None, Option(help="Module names, with commas; all-linear by default.")] = None
-    epochs: Annotated[float | None, Option(help="Passes over the data; 1 unless --max-steps is given.")] = None
-    max_steps: Annotated[int | None, Option(min=1, help="Stop after this many steps.")] = None
-    batch_size: Annotated[int, Option(min=1, help="Samples a step, over all ranks.")] = 8
-    optimizer: Annotated[Literal["adamw", "adamw-8bit"], Option()] = "adamw"
-    lr: Annotated[float | None, Option("--lr", "--learning-rate", help="2e-4, or 2e-5 with --full.")] = None
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Option(help="The rate after warm-up.")] = "cosine"
-    warmup_steps: Annotated[int | None, Option(min=0, help="3% of the steps by default.")] = None
-    weight_decay: Annotated[float, Option(min=0, help="For matrices alone.")] = 0.0
-    max_grad_norm: Annotated[float, Option(min=0, help="0 turns clipping off.")] = 1.0
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For the adapter and the data's order.")] = 0
+    lora_rank: Annotated[int | None, Deciding(min=1, help="16 by default.")] = None
+    lora_alpha: Annotated[float | None, Deciding(help="Twice the rank by default.")] = None
+    lora_dropout: Annotated[float | None, Deciding(min=0, help="0 by default.")] = None
+    lora_targets: Annotated[str | None, Deciding(help="Module names, with commas; all-linear by default.")] = None
+    epochs: Annotated[float | None, Deciding(help="Passes over the data; 1 unless --max-steps is given.")] = None
+    max_steps: Annotated[int | None, Deciding(min=1, help="Stop after this many steps.")] = None
+    batch_size: Annotated[int, Deciding(min=1, help="Samples a step, over all ranks.")] = 8
+    optimizer: Annotated[Literal["adamw", "adamw-8bit"], Deciding()] = "adamw"
+    lr: Annotated[float | None, Deciding("--lr", "--learning-rate", help="2e-4, or 2e-5 with --full.")] = None
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Deciding(help="The rate after warm-up.")] = "cosine"
+    warmup_steps: Annotated[int | None, Deciding(min=0, help="3% of the steps by default.")] = None
+    weight_decay: Annotated[float, Deciding(min=0, help="For matrices alone.")] = 0.0
+    max_grad_norm: Annotated[float, Deciding(min=0, help="0 turns clipping off.")] = 1.0
+    seed: Annotated[int, Deciding(min=0, max=2**32 - 1, help="For the adapter and the data's order.")] = 0
     precision: Annotated[
-        Literal["auto", "bf16", "fp16", "fp32"], Option(help="auto: bf16 if native, else fp16 on a GPU or fp32.")
+        Literal["auto", "bf16", "fp16", "fp32"], Deciding(help="auto: bf16 if native, else fp16 on a GPU or fp32.")
     ] = "auto"
     memory: Annotated[Literal["fast", "lean"], Option(help="lean recomputes activations to save memory.")] = "fast"
     micro_tokens: Annotated[int, Option(min=1, help="Most tokens a rank takes at once.")] = 2048
@@ -95,24 +75,20 @@ class Settings:
         plugin = self.plugin or ("fsdp" if self.full or self.bits == 16 else "fsdp-qlora")
         bits = self.bits or (4 if plugin == "fsdp-qlora" else 16)
         self._check(plugin, bits)
-        common = replace(
-            self,
-            plugin=plugin,
-            bits=bits,
-            lr=(2e-5 if self.full else 2e-4) if self.lr is None else self.lr,
-            epochs=1.0 if self.epochs is None and self.max_steps is None else self.epochs,
-        )
-        rank = self.lora_rank or DEFAULT_LORA_RANK
-        adapter = {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": "all-linear"}
-        unset: dict[str, Any] = {name: value for name, value in adapter.items() if not getattr(self, name)}
-        return common if self.full else replace(common, **unset)
+        defaults: dict[str, Any] = {"plugin": plugin, "bits": bits, "lr": 2e-5 if self.full else 2e-4}
+        defaults["epochs"] = None if self.max_steps else 1.0
+        if not self.full:
+            rank = self.lora_rank or DEFAULT_LORA_RANK
+            defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": "all-linear"}
+        return replace(self, **{name: value for name, value in defaults.items() if not getattr(self, name)})
 
     def gathers_at_once(self, parameters: int) -> bool:
         """A small frozen model is one FSDP unit: waiting for the other ranks at each block isn't worth the memory."""
         return self.memory == "fast" and not (self.full or self.cpu_offload) and parameters <= _SMALL_MODEL_PARAMETERS
 
     def deciding(self) -> dict[str, Any]:
-        return {flag(name): getattr(self, name) for name in _DECIDE_THE_RESULT}
+        names = (name for name, hint in Settings.__annotations__.items() if hint.__metadata__[0].rich_help_panel)
+        return {flag(name): getattr(self, name) for name in names}
 
     def _check(self, plugin: str, bits: int) -> None:
         for name, value in asdict(self).items():

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,14 +52,13 @@ class Training:
     def __init__(self, job: Job, output: Output) -> None:
         self.job, self.settings, self.output = job, job.settings, output
         self.peers = Peers.world()
-        self.rank, self.ranks = self.peers.rank, self.peers.size
         self.device = get_accelerator().get_current_device()
         if self.settings.deterministic:
             # cuBLAS reads this at its first product.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         if self.device.type == "cpu":
-            host_memory.bound_kernel_caches(job, self.ranks)
+            host_memory.bound_kernel_caches(job, self.peers.size)
         with self.peers.failing_together():
             model = assembly.load_model(self.settings)
         self.booster = assembly.make_booster(self.settings, model)
@@ -75,7 +74,8 @@ class Training:
         if not all(self.peers.gather(assembly.keeps_packed_samples_apart(self.model))):
             say("This model lets packed samples see each other, so they are run one at a time.")
             self.budget = 1
-        torch.manual_seed(self.settings.seed + 1 + self.rank)
+        torch.manual_seed(self.settings.seed + 1 + self.peers.rank)
+        self.root, self.state = output.checkpoints, (self.model, self.optimizer, self.schedule)
         self.step, self.totals = 0, Totals()
         self.stop_signal = 0
 
@@ -91,7 +91,8 @@ class Training:
         if self.step == 0:
             self.totals.eval_loss_before = self._evaluate()
         assembly.set_training(self.model, True)
-        with self._stopping_on_signals(), Reporter(self.job, self.output, self.step) as reporter:
+        with handling_stop_signals(self._note_signal), ExitStack() as stack:
+            reporter = Reporter(self.job, self.output, self.step, stack)
             while self.step < self.job.steps and not stop:
                 record, stop = self._train_step()
                 is_last, every = self.step == self.job.steps, self.settings.eval_every
@@ -99,7 +100,9 @@ class Training:
                     record["eval_loss"] = self.totals.eval_loss = self._evaluate()
                 reporter.record(record)
                 if stop or is_last or self.step % self.settings.save_every == 0:
-                    self._save(use_async=not (stop or is_last) and self.settings.memory == "fast")
+                    use_async = not (stop or is_last) and self.settings.memory == "fast"
+                    options: dict[str, Any] = {"extra": asdict(self.totals), "keep_last": self.settings.keep_last}
+                    self.booster.save_checkpoint(self.root, self.step, *self.state, **options, use_async=use_async)
             reporter.finish(self.totals.eval_loss_before)
             if self.step < self.job.steps:
                 say(f"Stopped and saved at step {self.step}. Run the same command to resume.")
@@ -110,7 +113,7 @@ class Training:
 
     def _resume(self) -> None:
         try:
-            resumed = self.booster.load_checkpoint(self.output.checkpoints, self.model, self.optimizer, self.schedule)
+            resumed = self.booster.load_checkpoint(self.root, *self.state)
         except (ValueError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError | dist.DistError) or is_lost_rank(error):
                 raise
@@ -122,11 +125,13 @@ class Training:
 
     def _train_step(self) -> tuple[dict[str, Any], int]:
         started, samples, fp8 = time.perf_counter(), self.job.train, self.model.fp8_state
-        traffic = (fp8.bytes_sent, fp8.bytes_saved) if fp8 else (0, 0)
+        if fp8:
+            # Leaves out what evaluation has sent, and goes on from a resumed run's counts.
+            fp8.bytes_sent, fp8.bytes_saved = self.totals.fp8_bytes_sent, self.totals.fp8_bytes_saved
         indices = steps.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
         labels, tokens = int(samples.label_counts[indices].sum()), int(samples.lengths[indices].sum())
         micro_batches = steps.micro_batches(samples, indices, self.peers, self.budget)
-        sums = torch.zeros(1 + self.ranks, dtype=torch.float64, device=self.device)
+        sums = torch.zeros(1 + self.peers.size, dtype=torch.float64, device=self.device)
         # Under FSDP, no_sync keeps whole gradients on every rank: fine for an adapter, not for a model.
         defers_sync = self.settings.plugin == "ddp" or not self.settings.full
         for inputs, count in micro_batches:
@@ -136,10 +141,10 @@ class Training:
                 share = self.model(**inputs).loss * (count / labels)
                 self._trim_if_lean()
                 # The plugins average over the ranks, and these shares have to add up.
-                self.booster.backward(share * self.ranks, self.optimizer)
+                self.booster.backward(share * self.peers.size, self.optimizer)
             sums[0] += share.detach()
         norm = self.optimizer.clip_grad_by_norm(self.settings.max_grad_norm or math.inf)
-        sums[1 + self.rank] = self.stop_signal
+        sums[1 + self.peers.rank] = self.stop_signal
         dist.all_reduce(sums)
         loss, *signals = sums.tolist()
         is_fp16 = self.booster.precision == "fp16"
@@ -157,8 +162,7 @@ class Training:
         self.totals.tokens += tokens
         self.totals.seconds += seconds
         if fp8:
-            self.totals.fp8_bytes_sent += fp8.bytes_sent - traffic[0]
-            self.totals.fp8_bytes_saved += fp8.bytes_saved - traffic[1]
+            self.totals.fp8_bytes_sent, self.totals.fp8_bytes_saved = fp8.bytes_sent, fp8.bytes_saved
         record = {"step": self.step, "epoch": self.step / self.job.steps_per_epoch, "loss": loss, "lr": rate}
         record |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
         return record | {"grad_norm": norm.item() if norm.isfinite() else None}, int(max(signals))
@@ -182,23 +186,8 @@ class Training:
         assembly.set_training(self.model, True)
         return total.item() / int(samples.label_counts.sum())
 
-    def _save(self, use_async: bool) -> None:
-        self.booster.save_checkpoint(
-            self.output.checkpoints,
-            self.step,
-            self.model,
-            self.optimizer,
-            self.schedule,
-            extra=asdict(self.totals),
-            keep_last=self.settings.keep_last,
-            use_async=use_async,
-        )
-
-    def _stopping_on_signals(self) -> AbstractContextManager[None]:
-        def remember(number: int, _: Any) -> None:
-            self.stop_signal = number
-            if number == signal.SIGINT:
-                # A second Ctrl-C doesn't wait for the save.
-                signal.signal(number, signal.default_int_handler)
-
-        return handling_stop_signals(remember)
+    def _note_signal(self, number: int, _: Any) -> None:
+        self.stop_signal = number
+        if number == signal.SIGINT:
+            # A second Ctrl-C doesn't wait for the save.
+            signal.signal(number, signal.default_int_handler)

@@ -27,28 +27,30 @@ class Logits:
     `tuned_for` is the kind of device for which the chunks are sized.
     """
 
+    vocabulary: int
     scale: float = 1.0
     cap: float | None = None
     tuned_for: str = "cpu"
+
+    @property
+    def chunk(self) -> int:
+        return max(_CHUNK[self.tuned_for] // self.vocabulary // 32 * 32, 32)
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits if self.scale == 1 else logits * self.scale
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-def head_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor, transform: Logits, vocabulary: int) -> Tensor:
-    chunk = max(_CHUNK[transform.tuned_for] // vocabulary // 32 * 32, 32)
+def head_cross_entropy(head: nn.Module, hidden: Tensor, targets: Tensor, transform: Logits) -> Tensor:
     if type(head) is nn.Linear and type(head.weight) is nn.Parameter:
-        dtype = autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype)
-        return _LinearCrossEntropy.apply(
-            hidden.to(dtype), head.weight, head.bias, targets, transform, chunk, torch.is_grad_enabled()
-        )
+        hidden = hidden.to(autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype))
+        return _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, transform, torch.is_grad_enabled())
 
     def chunk_loss(rows: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(transform(head(rows)).float(), labels, reduction="sum")
 
     # A head with an adapter, say: autograd does the work, at the cost of computing each chunk's logits twice.
-    pairs = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    pairs = zip(hidden.split(transform.chunk), targets.split(transform.chunk), strict=True)
     return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs]).sum()
 
 
@@ -57,14 +59,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: Logits,
-        chunk: int,
-        training: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, transform: Logits, training: bool
     ) -> Tensor:
         needs_hidden, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         upcast = torch.promote_types(hidden.dtype, torch.float32)
@@ -75,7 +70,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         gradient_scale = ctx.headroom if needs_hidden or needs_weight or needs_bias else None
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         loss = hidden.new_zeros((), dtype=upcast)
-        tile = max(_TILE[transform.tuned_for] // len(weight), 1)
+        chunk, tile = transform.chunk, max(_TILE[transform.tuned_for] // len(weight), 1)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk):
                 rows = slice(start, start + chunk)
@@ -99,7 +94,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         factor = grad_loss / ctx.headroom
         scaled = (None if saved is None else saved.to(factor.dtype) * factor for saved in ctx.saved_tensors)
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None
 
 
 def _loss_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> Tensor:

@@ -55,18 +55,9 @@ def _multiply(rows: Tensor, weight: StoredWeight, transposed: bool) -> Tensor:
 
 class _StoredLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: Tensor,
-        dropped: Tensor | None,
-        down: Tensor | None,
-        up: Tensor | None,
-        bias: Tensor | None,
-        scaling: float,
-        values: Tensor,
-        scales: Tensor | None,
-        stored_as: Any,
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, *inputs: Any) -> Tensor:
+        # Autograd sees only tensors that are arguments themselves.
+        dropped, down, up, bias, scaling, values, scales, stored_as = inputs
         outputs = _multiply(rows, StoredWeight(values, scales, stored_as), transposed=True)
         adapter_input = low_rank = None
         in_place = may_write_to_outputs()

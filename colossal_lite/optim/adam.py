@@ -37,7 +37,6 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         block_wise: bool = True,
     ) -> None:
-        _refuse_unsupported({"amsgrad": amsgrad, "block_wise": block_wise})
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -47,6 +46,7 @@ class Adam(Optimizer):
             "min_8bit_size": min_8bit_size,
             "percentile_clipping": percentile_clipping,
         }
+        self._check_options(defaults | {"amsgrad": amsgrad, "block_wise": block_wise})
         super().__init__(params, defaults)
         # Kept in a group, where state_dict() finds it. A checkpoint from before the first step has it too.
         self.param_groups[0]["gradient_norms"] = None
@@ -99,14 +99,17 @@ class Adam(Optimizer):
     def _after_step(self) -> None:
         pass
 
-    def _restore(
-        self, group_index: int, index: int, saved: moments.State, saved_group: Mapping[str, Any]
-    ) -> moments.State:
+    def _restore(self, group_index: int, index: int, saved: moments.State, _: Mapping[str, Any], /) -> moments.State:
         group = self.param_groups[group_index]
         return loading.restored_state(group["params"][index], saved, group)
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
-        _refuse_unsupported(options)
+        if options.get("amsgrad"):
+            raise ValueError("amsgrad=True is not supported: the kernels keep two moments. Use torch.optim.AdamW.")
+        if not options.get("block_wise", True):
+            raise ValueError("block_wise=False is not supported: the kernels are all block-wise. Remove it.")
+        if options.get("maximize"):
+            raise ValueError("maximize=True is not supported. Negate the loss.")
         for name in ("lr", "eps", "weight_decay", "min_8bit_size"):
             if not options[name] >= 0:
                 raise ValueError(f"{name} must be at least 0, not {options[name]!r}.")
@@ -162,12 +165,3 @@ class AdamW8bit(Adam8bit):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, **options)
-
-
-def _refuse_unsupported(options: Mapping[str, Any]) -> None:
-    if options.get("amsgrad"):
-        raise ValueError("amsgrad=True is not supported: the kernels keep two moments. Use torch.optim.AdamW for it.")
-    if not options.get("block_wise", True):
-        raise ValueError("block_wise=False is not supported: bitsandbytes has only block-wise kernels. Remove it.")
-    if options.get("maximize"):
-        raise ValueError("maximize=True is not supported. Negate the loss.")

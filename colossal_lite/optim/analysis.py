@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from ..disk.files import replace_file
+from ..disk import replace_file
 from ..distributed.shards import local, reduce_over_shards, whole
-from . import moments
+from ..plots import heat_map_svg
 from .adam import Adam
-from .heat_map import heat_map_svg
+from .moments import State, is_large
 from .schemes import SCHEMES, UserScheme, apply_scheme
 
 _TABLES = {"counts": torch.int64, "absolute_error": torch.float32, "relative_error": torch.float32}
@@ -118,28 +118,18 @@ class AnalysisAdam(Adam):
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state, part = self.state[parameter], local(parameter)
         weights = part.float()
-        adamw(
-            [weights],
-            [gradient.float()],
-            [local(state["state1"])],
-            [local(state["state2"])],
-            [],
-            [torch.tensor(float(state["step"]), device="cpu")],
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=float(group["lr"]),
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
+        tensors = ([weights], [gradient.float()], [local(state["state1"])], [local(state["state2"])])
+        options = {name: float(group[name]) for name in ("lr", "eps", "weight_decay")}
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
+        step = torch.tensor(float(state["step"]), device="cpu")
+        adamw(*tensors, [], [step], amsgrad=False, maximize=False, **options)  # type: ignore[arg-type]
         if weights is not part:
             part.copy_(weights)
         state["step"] += 1
-        if moments.is_large(parameter, group):
+        if is_large(parameter, group):
             self._analyse(parameter, state, group)
 
-    def _analyse(self, parameter: Tensor, state: moments.State, group: Mapping[str, Any]) -> None:
+    def _analyse(self, parameter: Tensor, state: State, group: Mapping[str, Any]) -> None:
         first, second = local(state["state1"]), local(state["state2"])
         first_codes, first_rounded = apply_scheme(self.bnb_analysis, first, True, parameter)
         second_codes, second_rounded = apply_scheme(self.bnb_analysis, second, False, parameter)
@@ -174,9 +164,7 @@ class AnalysisAdam(Adam):
                 # Raising on the one rank that writes would strand the others, and the tables are still in memory.
                 warnings.warn(f"AnalysisAdam could not save to {self.savedir}: {error}", stacklevel=2)
 
-    def _restore(
-        self, group_index: int, index: int, saved: moments.State, saved_group: Mapping[str, Any]
-    ) -> moments.State:
+    def _restore(self, group_index: int, index: int, saved: State, saved_group: Mapping[str, Any]) -> State:
         state = super()._restore(group_index, index, saved, saved_group)
         # Another scheme's codes mean something else, so its tables cannot be continued.
         if "counts" in saved and saved_group.get("bnb_analysis") == self._scheme_name:

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import transformers
 
 from ..data.steps import deal
 from ..errors import UserError, brief
-from ..finetune.preparation import load_config
+from ..finetune.preparation import fitting_length, load_config
 from ..finetune.settings import DEFAULT_MAX_LENGTH, Settings
 from .estimate import Estimate, estimate
 from .trace import Trace, trace_micro_batch
@@ -54,10 +53,7 @@ def usable_bytes(gpu_memory: int) -> int:
 def make_plan(job: Settings, gpus: int, gpu_memory: int) -> Plan:
     """`job` leaves the plugin, bits and memory open."""
     config = load_config(job.model)
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
-    if job.max_length and job.max_length > positions:
-        raise UserError(f"--seq-len {job.max_length} is more than the model's {positions} positions.")
-    job = replace(job, max_length=job.max_length or int(min(DEFAULT_MAX_LENGTH, positions)), nproc=gpus)
+    job = replace(job, max_length=fitting_length(config, job.max_length, "--seq-len"), nproc=gpus)
     lengths, micro_batches = largest_micro_batch(job, gpus)
     usable = usable_bytes(gpu_memory)
     traces: dict[Row, Trace] = {}
@@ -120,9 +116,8 @@ def _gpus_needed(traces: dict[Row, Trace], gpus: int, micro_batches: int, usable
 def _tracing(model: str) -> Iterator[list[str]]:
     """Yields a list that ends up with this library's warnings, which `finetune` would give too."""
     notes: list[str] = []
-    verbosity, disabled = transformers.logging.get_verbosity(), logging.root.manager.disable
-    transformers.logging.set_verbosity_error()
-    # Fake tensors log a traceback before they raise.
+    disabled = logging.root.manager.disable
+    # Fake tensors log a traceback before they raise, and transformers has advice for a model that will train.
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(record=True) as caught, torch.random.fork_rng(devices=[]):
@@ -137,7 +132,6 @@ def _tracing(model: str) -> Iterator[list[str]]:
         ) from error
     finally:
         logging.disable(disabled)
-        transformers.logging.set_verbosity(verbosity)
     messages = [str(warning.message) for warning in caught]
     # The library's own figure would be for the few blocks that were traced.
     if any("were not quantized" in message for message in messages):

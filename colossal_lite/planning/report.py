@@ -2,7 +2,7 @@
 
 import shlex
 import textwrap
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 from ..finetune.settings import Settings, flag
@@ -10,15 +10,7 @@ from .plan import CONTEXT_BYTES, FRAGMENTATION, Plan, Row, usable_bytes
 
 _WIDTH = 80
 _GIB, _MIB = 1 << 30, 1 << 20
-_HEADINGS = {
-    "weights": "weights",
-    "gradients": "grads",
-    "optimizer": "optim",
-    "activations": "activ",
-    "gathered": "gather",
-    "peak": "peak",
-    "traffic": "sent",
-}
+_HEADINGS = ("weights", "grads", "optim", "activ", "gather", "peak", "sent")  # of an Estimate's fields
 _ALWAYS_GIVEN = ("model", "data", "output", "nproc", "plugin", "bits", "memory", "max_length")
 _GIVEN_IF_CHANGED = ("batch_size", "micro_tokens", "lora_rank", "lora_targets", "optimizer", "precision")
 
@@ -83,18 +75,12 @@ def as_text(plan: Plan) -> str:
 
 
 def _table(rows: list[Row], unit: int) -> str:
-    cells = [["plugin", "base", "memory", *_HEADINGS.values(), "fits"]]
+    cells = [["plugin", "base", "memory", *_HEADINGS, "fits"]]
     for row in rows:
-        sizes = (getattr(row.needs, name) / unit for name in _HEADINGS)
-        cells.append(
-            [
-                str(row.settings.plugin),
-                "full" if row.settings.full else str(row.settings.bits),
-                row.settings.memory,
-                *(f"{size:.{2 if size < 9.995 else 1 if size < 99.95 else 0}f}" for size in sizes),
-                "yes" if row.fits else "no",
-            ]
-        )
+        sizes = (size / unit for size in astuple(row.needs))
+        figures = (f"{size:.{2 if size < 9.995 else 1 if size < 99.95 else 0}f}" for size in sizes)
+        base = "full" if row.settings.full else str(row.settings.bits)
+        cells.append([str(row.settings.plugin), base, row.settings.memory, *figures, "yes" if row.fits else "no"])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     aligns = "<<<" + ">" * len(_HEADINGS) + "<"
     return "\n".join(

@@ -78,8 +78,7 @@ def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
             assign(owners, nn.Parameter(_placeholder(old, context.storage_dtype(old)), old.requires_grad))
         elif old is not None and old.is_meta:
             assign(owners, _placeholder(old, old.dtype))
-    units = Counter(choose_units(model, None, [], context.read_later))
-    units.update(block.like for block in skipped)
+    units = Counter([*choose_units(model, None, [], context.read_later), *(block.like for block in skipped)])
     return Skeleton(model, parameters, units, skipped)
 
 

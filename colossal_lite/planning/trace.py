@@ -10,15 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._compat import (
-    FakeTensor,
-    FakeTensorMode,
-    TorchDispatchMode,
-    grouped_mm,
-    tree_leaves,
-    tree_map_only,
-    writes_in_place,
-)
+from .. import _compat
+from .._compat import FakeTensor, FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from ..data.steps import pack
 from ..finetune.settings import Settings
 from .skeleton import Skeleton, build_skeleton, is_placeholder
@@ -128,13 +121,13 @@ class _Recorder(TorchDispatchMode):
         if self._elements_made(func, args) > _LARGEST_REAL:
             with self._fake_mode:
                 outputs = func(*args, **kwargs)
-        elif func is grouped_mm:
+        elif func is _compat.grouped_mm:
             # The experts' product runs in any dtype, but its shape rule knows only bf16.
             shape = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).shape
             outputs = args[0].new_empty(shape)
         else:
             outputs = func(*args, **kwargs)
-        for output in () if writes_in_place(func) else tree_leaves(outputs):
+        for output in () if _compat.writes_in_place(func) else tree_leaves(outputs):
             if isinstance(output, Tensor) and id(storage := output.untyped_storage()) not in self._known:
                 self._known.add(id(storage))
                 self._count(storage.nbytes())

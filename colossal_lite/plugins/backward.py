@@ -13,7 +13,7 @@ from ..interface import ModelWrapper
 
 
 class DataParallelModel(ModelWrapper):
-    """A subclass watches its parameters and outputs, and hears when a backward pass enters the model and ends."""
+    """A subclass says which parameters and outputs to watch."""
 
     def __init__(self, module: nn.Module, peers: Peers, share_statistics: bool = True) -> None:
         super().__init__(module)
@@ -34,10 +34,10 @@ class DataParallelModel(ModelWrapper):
         )
 
     def _before_backward(self) -> None:
-        pass
+        """As a backward pass enters the model, however it was started."""
 
     def _after_backward(self, used: set[str]) -> None:
-        raise NotImplementedError
+        """At its end, with the names of the parameters that it reached."""
 
     def _watch_parameter(self, name: str, parameter: Tensor) -> None:
         parameter.register_post_accumulate_grad_hook(lambda _: self._note_backward(name))

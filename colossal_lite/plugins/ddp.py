@@ -16,8 +16,8 @@ from ..distributed.peers import Peers
 from ..interface import ModelWrapper
 from ..transforms.context import Context
 from .backward import DataParallelModel
+from .base import WrappingPlugin
 from .placement import Placement
-from .wrapping import WrappingPlugin
 
 
 class TorchDDPPlugin(WrappingPlugin):

@@ -20,23 +20,19 @@ _NOTABLE_SHARE = 0.01
 
 def quantize_model(model: nn.Module, bnb_quantization_config: BnbQuantizationConfig) -> nn.Module:
     """Quantizes the linear layers in place, except the output head and tied weights. Returns `model`."""
-    require_config(bnb_quantization_config)
-    warn_if_quantized_otherwise(model, bnb_quantization_config)
+    check_config(model, bnb_quantization_config)
     replace_layers(model, choose_layers(model, bnb_quantization_config), bnb_quantization_config)
     for layer in quantized_layers(model).values():
         layer.quantize_now()
     return model
 
 
-def require_config(config: object) -> None:
+def check_config(model: nn.Module, config: BnbQuantizationConfig) -> None:
     if not isinstance(config, BnbQuantizationConfig):
         raise TypeError(
             f"Expected colossal_lite.quantization.BnbQuantizationConfig, got {type(config).__name__}. "
             "transformers' BitsAndBytesConfig goes to from_pretrained()."
         )
-
-
-def warn_if_quantized_otherwise(model: nn.Module, config: BnbQuantizationConfig) -> None:
     adopt_bitsandbytes_layers(model)
     wanted = ("int8", False) if config.load_in_8bit else (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant)
     present = {(layer.format.kind, layer.format.nested) for layer in quantized_layers(model).values()}

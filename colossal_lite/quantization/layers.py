@@ -20,17 +20,15 @@ class QuantizedLinear(Convertible, nn.Linear):
         nn.Module.__init__(self)
         self.out_features, self.in_features = stored_as.rows, stored_as.columns
         self.format, self.compute_dtype, self.weight_dtype = stored_as, compute_dtype, source.dtype
-        self.source: Tensor | None = source.detach()
         self.origin: Origin | None = None
         # Whether the layer that this replaced kept its weight as (in, out), as GPT-2's does.
         self.replaces_transposed = False
         # The names carry the format, so that a file can't be read as another format of the same size.
         self.codes_name = f"{stored_as.kind}_codes"
         self.scales_name = "nested_scales" if stored_as.nested else "scales"
-        self._store(
-            torch.empty(stored_as.code_count, dtype=stored_as.code_dtype, device="meta"),
-            torch.empty(stored_as.scale_count, dtype=torch.int32, device="meta"),
-        )
+        codes = torch.empty(stored_as.code_count, dtype=stored_as.code_dtype, device="meta")
+        self.take_codes(codes, torch.empty(stored_as.scale_count, dtype=torch.int32, device="meta"))
+        self.source: Tensor | None = source.detach()
         self.register_parameter("bias", bias)
         self.register_state_dict_pre_hook(_make_codes)
         self.register_load_state_dict_pre_hook(_make_codes)
@@ -50,7 +48,8 @@ class QuantizedLinear(Convertible, nn.Linear):
         return parts
 
     def take_codes(self, codes: Tensor, scales: Tensor) -> None:
-        self._store(codes, scales)
+        self.register_parameter(self.codes_name, nn.Parameter(codes, requires_grad=False))
+        self.register_parameter(self.scales_name, nn.Parameter(scales, requires_grad=False))
         self.source = None
 
     def quantize_now(self) -> None:
@@ -79,10 +78,6 @@ class QuantizedLinear(Convertible, nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self.format.kind}"
-
-    def _store(self, codes: Tensor, scales: Tensor) -> None:
-        self.register_parameter(self.codes_name, nn.Parameter(codes, requires_grad=False))
-        self.register_parameter(self.scales_name, nn.Parameter(scales, requires_grad=False))
 
     def _encode_source(self, source: Tensor) -> list[Tensor]:
         return [part.to(source.device) for part in self.encode(source)]

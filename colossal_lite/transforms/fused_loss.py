@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..kernels.cross_entropy import Logits, head_cross_entropy
 from .context import Context
 from .patching import patch
-from .structure import is_instance, is_pretrained_model, outermost
+from .structure import active_module, is_pretrained_model, outermost
 
 _PROBE = (-96.0, -12.0, -1.0, 0.0, 0.5, 6.0, 24.0, 192.0)
 
@@ -58,7 +58,8 @@ class _FusedLoss:
         self.model, self.context, self.head = model, context, model.get_output_embeddings()
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        self.transform = Logits(scale, getattr(config, "final_logit_softcapping", None), context.tuned_for)
+        cap = getattr(config, "final_logit_softcapping", None)
+        self.transform = Logits(self.head.weight.shape[0], scale, cap, context.tuned_for)
         self.labels_position = list(inspect.signature(model.forward).parameters).index("labels")
         self.enabled, self.verified, self.intercepting = True, False, False
         self.hidden: Tensor | None = None
@@ -120,16 +121,9 @@ class _FusedLoss:
         if len(targets) != len(hidden):
             raise ValueError(f"Got {len(targets)} labels for {len(hidden)} positions. Pass one label a token.")
         rows = (targets != ignore_index).nonzero().squeeze(1)
-        total = head_cross_entropy(self._active_head(), hidden[rows], targets[rows], self.transform, vocab_size)
+        total = head_cross_entropy(active_module(self.head), hidden[rows], targets[rows], self.transform)
         count = len(rows) if num_items_in_batch is None else num_items_in_batch
         # With nothing labelled the loss is zero, not NaN.
         if isinstance(count, Tensor):
             return total / torch.where(count == 0, 1, count).to(total.device)
         return total / (count or 1)
-
-    def _active_head(self) -> nn.Module:
-        head = self.head
-        if is_instance(head, "peft.utils.other", "ModulesToSaveWrapper"):
-            active = [name for name in head.active_adapters if name in head.modules_to_save]
-            return head.modules_to_save[active[0]] if active and not head.disable_adapters else head.original_module
-        return head

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import LoraRuntimeConfig, PeftConfig, get_peft_model
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
@@ -92,11 +92,7 @@ def _create_adapters_left_on_meta(model: Any) -> None:
 
 def _needed_dense(model: nn.Module) -> set[nn.Module]:
     """Layers that peft has copied to train, or whose weight it rewrites in each forward."""
-    holders = (
-        module
-        for module in model.modules()
-        if isinstance(module, AuxiliaryTrainingWrapper) or type(module).__name__ == "ParamWrapper"
-    )
+    holders = [m for m in model.modules() if isinstance(m, AuxiliaryTrainingWrapper | ParamWrapper)]
     return {inner for holder in holders for inner in holder.modules()}
 
 

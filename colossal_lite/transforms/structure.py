@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +18,14 @@ def is_peft_model(model: nn.Module) -> bool:
 
 def is_pretrained_model(model: object) -> bool:
     return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def active_module(module: Any) -> nn.Module:
+    """What runs in the place of `module`, which may be peft's holder of trained copies."""
+    if not is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
+        return module
+    copies = [module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save]
+    return copies[0] if copies and not module.disable_adapters else module.original_module
 
 
 def outermost(model: nn.Module, matches: Callable[[nn.Module], bool]) -> list[nn.Module]:

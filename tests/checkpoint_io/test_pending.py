@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -52,7 +53,8 @@ def test_destroying_the_group_during_a_save_loses_nothing(politely, tmp_path):
 
 
 AT_EXIT = """
-import sys, torch, colossal_lite
+import atexit, sys, torch, colossal_lite
+atexit.register(print, "my own handler ran")
 colossal_lite.launch_from_torch()
 booster = colossal_lite.Booster(plugin=colossal_lite.plugins.TorchFSDPPlugin())
 model = booster.boost(torch.nn.Linear(2000, 2000))[0]
@@ -65,4 +67,18 @@ def test_pending_saves_finish_at_exit_and_their_errors_fail_the_process(tmp_path
     (tmp_path / "file").touch()
     result = subprocess.run([sys.executable, "-c", AT_EXIT, tmp_path], capture_output=True, text=True)
     assert result.returncode == 1 and "NotADirectoryError" in result.stderr
+    assert result.stdout == "my own handler ran\n"
     assert Booster().load_checkpoint(tmp_path, torch.nn.Linear(2000, 2000)).step == 7
+
+
+def test_a_failure_belongs_to_its_booster_and_a_load_waits_for_anyones_save(tmp_path, monkeypatch):
+    saving, other, write_slices = Booster(), Booster(), slices.write_slices
+    monkeypatch.setattr(slices, "write_slices", lambda *args: (time.sleep(0.3), write_slices(*args)))
+    (tmp_path / "file").touch()
+    saving.save_checkpoint(tmp_path, 3, Net(), use_async=True)
+    saving.save_model(Net(), tmp_path / "file/model.pt", use_async=True)
+    assert other.load_checkpoint(tmp_path, Net(seed=1)).step == 3
+    other.wait_for_saves()
+    with pytest.raises(NotADirectoryError):
+        saving.wait_for_saves()
+    saving.wait_for_saves()

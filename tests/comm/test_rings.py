@@ -44,7 +44,7 @@ def test_the_rings_equal_gloos_collectives(ranks):
     run_ranks(ranks, compare_with_gloo)
 
 
-def bytes_sent_in_a_step():
+def bytes_sent_in_a_step(fast_paths=True):
     sent = []
 
     class Counter(TorchDispatchMode):
@@ -53,7 +53,7 @@ def bytes_sent_in_a_step():
                 sent.append(args[0][0].nbytes)
             return func(*args, **kwargs or {})
 
-    model, *_ = Booster(plugin=TorchFSDPPlugin()).boost(nn.Linear(10, 30, bias=False))
+    model, *_ = Booster(plugin=TorchFSDPPlugin(), fast_paths=fast_paths).boost(nn.Linear(10, 30, bias=False))
     with Counter():
         model(torch.randn(2, 10)).sum().backward()
     return sum(sent)
@@ -61,6 +61,10 @@ def bytes_sent_in_a_step():
 
 def test_a_step_sends_the_other_ranks_shares_once_each_way():
     assert run_ranks(3, bytes_sent_in_a_step) == [2 * 200 * 4] * 3
+
+
+def test_without_the_fast_paths_fsdp_has_torchs_collectives():
+    assert run_ranks(2, bytes_sent_in_a_step, fast_paths=False) == [0, 0]
 
 
 def gather_without_the_other_rank(port):

@@ -12,5 +12,5 @@ def test_the_fused_loss_in_fp16_with_large_activations():
     head.weight.data.zero_()
     (expected,) = torch.autograd.grad(F.cross_entropy(head(hidden), targets, reduction="sum"), head.weight)
     with torch.autocast("cpu", torch.float16):
-        loss = cross_entropy.head_cross_entropy(head, hidden, targets, cross_entropy.Logits(), 5)
+        loss = cross_entropy.head_cross_entropy(head, hidden, targets, cross_entropy.Logits(5))
     assert relative_error(torch.autograd.grad(loss, head.weight)[0], expected) < 0.01

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from colossal_lite.plugins.wrapping import synchronize_batch_norms
+from colossal_lite.plugins.base import synchronize_batch_norms
 from tests.models import (
     assert_identical,
     boosted,

@@ -200,7 +200,7 @@ def test_fsdps_cast_leaves_codes_and_scales_alone(tmp_path):
         assert_close(actual, expected, 0.03, start)
 
 
-def narrow_base(family, precision):
+def bf16_base(family, precision):
     results = []
     for plugin in ("ddp", "fsdp"):
         model = tiny(family)
@@ -220,7 +220,7 @@ def test_a_bf16_base_computes_in_another_dtype_without_being_upcast(family, prec
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
     expected, start = reference(randomize_adapter(get_peft_model(model, lora(family))), family)
-    for actual in itertools.chain(*run_ranks(2, with_both_collectives, narrow_base, family, precision)[0]):
+    for actual in itertools.chain(*run_ranks(2, with_both_collectives, bf16_base, family, precision)[0]):
         assert_close(actual, expected, bound, start)
 
 

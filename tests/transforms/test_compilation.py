@@ -3,15 +3,18 @@
 import pytest
 import torch
 
-from colossal_lite.kernels import fused_attention
+from colossal_lite import Booster
+from colossal_lite.kernels import fused_attention, tiled_attention
 from tests.models import (
     assert_close,
     boosted,
+    gradients,
     tiny,
     train,
     weights,
 )
 from tests.ranks import run_ranks
+from tests.transforms.test_packed_attention import packed
 
 
 def compiled(as_on_a_gpu):
@@ -37,3 +40,20 @@ def compiled(as_on_a_gpu):
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_compiled_blocks_share_a_graph_with_no_break(as_on_a_gpu):
     run_ranks(1 if as_on_a_gpu else 2, compiled, as_on_a_gpu)
+
+
+def compiled_on_packed_rows():
+    torch.compiler.set_stance("default", force_backend="aot_eager")
+    tiled_attention.is_faster_here = lambda: True
+    counters, results = torch._dynamo.utils.counters, []
+    for enabled in (False, True):
+        model = Booster(mixed_precision="bf16", compile=enabled).boost(tiny())[0]
+        for lengths in ([9, 14], [20, 3]):
+            model(**packed(lengths)).logits.square().sum().backward()
+        results.append(gradients(model))
+    assert_close(*results, 0.01)
+    assert (dict(counters["graph_break"]), counters["stats"]["unique_graphs"]) == ({}, 1), counters
+
+
+def test_other_sample_lengths_need_no_other_graph():
+    run_ranks(1, compiled_on_packed_rows)

@@ -1,15 +1,24 @@
 """The fused LoRA layer against peft's."""
 
+import copy
+
+from peft import get_peft_model
+
+from colossal_lite import Booster
 from colossal_lite.quantization import quantize_model
 from tests.models import (
+    assert_close,
     assert_identical,
+    backward_nodes,
     boosted,
     global_batch,
+    gradients,
     logits_of,
     lora,
     loss_of,
     nf4,
     own_part,
+    randomize_adapter,
     tiny,
     train,
     weights,
@@ -36,3 +45,13 @@ def with_adapter_disabled():
 
 def test_disable_adapter_between_forward_and_backward():
     run_ranks(2, with_adapter_disabled)
+
+
+def test_base_and_adapter_are_one_function_with_pefts_gradients():
+    stock = randomize_adapter(get_peft_model(tiny(), lora()))
+    ours = Booster().boost(copy.deepcopy(stock))[0]
+    losses = [loss_of(model, global_batch("llama", 0)) for model in (ours, stock)]
+    # The head's is the one product that is left.
+    assert [backward_nodes(losses[0])[name] for name in ("_StoredLinearBackward", "MmBackward0")] == [14, 1]
+    sum(losses).backward()
+    assert_close(gradients(ours), gradients(stock), 1e-5)

@@ -5,12 +5,14 @@ import copy
 import pytest
 import torch
 from peft import get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from colossal_lite import Booster
 from colossal_lite.kernels import cross_entropy
 from tests.models import (
     VOCABULARY,
     assert_close,
+    global_batch,
     gradients,
     lora,
     masked_batch,
@@ -65,3 +67,20 @@ def test_the_fused_loss_falls_back_with_a_warning():
     model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
     with pytest.warns(UserWarning, match="changes its logits"):
         assert_same_loss_and_gradients(model, fused=False, **masked_batch())
+
+
+def test_logits_are_made_for_the_labelled_rows_alone_and_a_chunk_at_a_time(monkeypatch):
+    monkeypatch.setitem(cross_entropy._CHUNK, "cpu", 32 * VOCABULARY)
+    model, batch, rows = Booster(fused_loss=True).boost(tiny())[0], global_batch("llama", 0, size=12), []
+    batch["labels"][:, :3] = -100
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            output = func(*args, **kwargs or {})
+            if func is torch.ops.aten.mm.default and output.shape[1] == VOCABULARY:
+                rows.append(len(output))
+            return output
+
+    with Products():
+        model(**batch).loss.backward()
+    assert rows == [32, 32, 8]

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from colossal_lite import Booster
 from tests.models import (
     assert_close,
     boosted,
@@ -39,3 +41,13 @@ def test_activation_checkpointing_with_dropout_and_a_cache(plugin, family):
     (expected, saved_without), (actual, saved_with) = run_ranks(2, with_and_without_checkpointing, plugin, family)[1]
     assert_close(actual, expected, 1e-6)
     assert saved_with < saved_without / 2
+
+
+def test_a_graph_may_be_gone_through_twice():
+    model = Booster(activation_checkpointing=True).boost(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))[0]
+    loss = model(torch.randn(5, 3)).pow(3).sum()
+    loss.backward(retain_graph=True)
+    once = gradients(model)
+    loss.backward()
+    assert_close(gradients(model), {name: 2 * gradient for name, gradient in once.items()}, 1e-6)
+    assert model.module[1].num_batches_tracked == 1

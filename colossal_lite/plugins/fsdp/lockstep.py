@@ -5,33 +5,21 @@ with each other's gathers, so evaluation batches and generated lengths may diffe
 an error: left alone they would hang, or quietly mix the shards of two units of the same size.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
+from ..._compat import is_gathered
 from ...distributed.peers import Peers
 
 _PASS_DONE, _EPOCH_DONE = -1, -2
 _TRAINING, _NEEDS_GATHER, _FLAGS = 1, 2, 4
 
 
-@dataclass
-class Unit:
-    name: str
-    module: Any
-    # One parameter of the unit: it is a DTensor except while the unit is gathered.
-    parameter_slot: tuple[torch.nn.Module, str] | None
-
-    @property
-    def is_gathered(self) -> bool:
-        return self.parameter_slot is None or not isinstance(getattr(*self.parameter_slot), DTensor)
-
-    def gather(self) -> None:
-        # The buffers are reused, and training can't use ones that were made in inference mode.
-        with torch.inference_mode(False), torch.no_grad():
-            self.module.unshard()
+def _gather(unit: Any) -> None:
+    # The buffers are reused, and training can't use ones that were made in inference mode.
+    with torch.inference_mode(False), torch.no_grad():
+        unit.unshard()
 
 
 class Lockstep:
@@ -39,17 +27,17 @@ class Lockstep:
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._units: list[Unit] = []
+        self._units: list[tuple[str, Any]] = []
 
-    def add(self, unit: Unit) -> int:
-        self._units.append(unit)
+    def add(self, name: str, unit: Any) -> int:
+        self._units.append((name, unit))
         return len(self._units) - 1
 
     def enter(self, index: int, training: bool) -> None:
-        unit = self._units[index]
-        self._exchange(index * _FLAGS + _TRAINING * training + _NEEDS_GATHER * (not unit.is_gathered))
-        if torch.is_inference_mode_enabled() and not unit.is_gathered:
-            unit.gather()
+        _, unit = self._units[index]
+        self._exchange(index * _FLAGS + _TRAINING * training + _NEEDS_GATHER * (not is_gathered(unit)))
+        if torch.is_inference_mode_enabled() and not is_gathered(unit):
+            _gather(unit)
 
     def finish_pass(self) -> None:
         while max(self._exchange(_PASS_DONE)) >= 0:
@@ -68,16 +56,16 @@ class Lockstep:
         if len(active) > 1 and any(request & _TRAINING for request in requests):
             raise RuntimeError(self._describe_split(messages))
         for index in sorted({request // _FLAGS for request in requests if request & _NEEDS_GATHER}):
-            unit = self._units[index]
-            keep = unit.is_gathered or index == own // _FLAGS
-            unit.module.reshard()
-            unit.gather()
+            _, unit = self._units[index]
+            keep = is_gathered(unit) or index == own // _FLAGS
+            unit.reshard()
+            _gather(unit)
             if not keep:
-                unit.module.reshard()
+                unit.reshard()
         return messages
 
     def _describe_split(self, messages: list[int]) -> str:
-        places = {self._units[m // _FLAGS].name if m >= 0 else "the end": rank for rank, m in enumerate(messages)}
+        places = {self._units[m // _FLAGS][0] if m >= 0 else "the end": rank for rank, m in enumerate(messages)}
         where = "; ".join(f"rank {rank} is at {place}" for place, rank in places.items())
         return (
             f"The ranks took different branches of the model ({where}), but under FSDP all must train the same units "

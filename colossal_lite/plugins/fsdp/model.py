@@ -15,7 +15,7 @@ from ...distributed.peers import Peers
 from ...transforms.patching import patch
 from ...transforms.structure import is_pretrained_model
 from ..backward import DataParallelModel, on_gradients
-from .lockstep import Lockstep, Unit
+from .lockstep import Lockstep
 
 
 class FSDPModel(DataParallelModel):
@@ -74,7 +74,7 @@ class FSDPModel(DataParallelModel):
     def _watch_unit(self, path: str, unit: Any, names: dict[Any, str]) -> int:
         """Returns its index in the lockstep."""
         slots = {names[getattr(*record.slot)]: record.slot for record in sharded_parameters(unit)}
-        index = self._lockstep.add(Unit(path or "the start", unit, next(iter(slots.values()), None)))
+        index = self._lockstep.add(path or "the start", unit)
         unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
         unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
         unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
@@ -102,18 +102,15 @@ class FSDPModel(DataParallelModel):
             at_end_of_backward(self._leave_backward)
         if call not in self._entered_backward:
             self._entered_backward.add(call)
-            with self._reset_on_error():
-                self._lockstep.enter(index, training=True)
+            self._or_forget_pass(self._lockstep.enter, index, True)
 
     def _leave_backward(self) -> None:
         self._entered_backward.clear()
-        with self._reset_on_error():
-            self._lockstep.finish_pass()
+        self._or_forget_pass(self._lockstep.finish_pass)
 
-    @contextmanager
-    def _reset_on_error(self) -> Iterator[None]:
+    def _or_forget_pass(self, action: Callable[..., None], *args: Any) -> None:
         try:
-            yield
+            action(*args)
         except RuntimeError:
             forget_pass(self.module)
             raise

@@ -5,14 +5,8 @@ import warnings
 from collections import Counter
 from typing import Any
 
-from torch.distributed.fsdp import (
-    CPUOffload,
-    CPUOffloadPolicy,
-    MixedPrecision,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    ShardingStrategy,
-)
+from torch.distributed import fsdp
+from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy, ShardingStrategy
 
 from ..._compat import HYBRID_SHARD_ZERO2
 from ...accelerator import get_accelerator
@@ -22,17 +16,17 @@ from ...distributed.mesh import Mesh
 def offload_policy(cpu_offload: Any) -> OffloadPolicy:
     if isinstance(cpu_offload, OffloadPolicy):
         return cpu_offload
-    if isinstance(cpu_offload, CPUOffload):
+    if isinstance(cpu_offload, fsdp.CPUOffload):
         cpu_offload = cpu_offload.offload_params
     if not isinstance(cpu_offload, bool | None):
         raise TypeError(f"cpu_offload takes a bool or a CPUOffload, got {cpu_offload!r}.")
-    return CPUOffloadPolicy(pin_memory=get_accelerator().name != "cpu") if cpu_offload else OffloadPolicy()
+    return fsdp.CPUOffloadPolicy(pin_memory=get_accelerator().name != "cpu") if cpu_offload else OffloadPolicy()
 
 
 def precision_policy(mixed_precision: Any) -> MixedPrecisionPolicy:
     if mixed_precision is None or isinstance(mixed_precision, MixedPrecisionPolicy):
         return mixed_precision or MixedPrecisionPolicy()
-    if not isinstance(mixed_precision, MixedPrecision):
+    if not isinstance(mixed_precision, fsdp.MixedPrecision):
         raise TypeError(
             f"The plugin's mixed_precision takes FSDP's MixedPrecision, got {mixed_precision!r}. "
             "'bf16', 'fp16' and 'auto' go to Booster(mixed_precision=...)."

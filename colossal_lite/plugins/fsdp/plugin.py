@@ -19,9 +19,9 @@ from ...comm.fsdp2 import attach_to_fsdp, replace_collectives
 from ...quantization.convert import quantized_layers
 from ...transforms.context import Context
 from ...transforms.structure import has_forward
+from ..base import WrappingPlugin
 from ..meta import initialize_meta_modules
 from ..placement import Placement
-from ..wrapping import WrappingPlugin
 from . import options
 from .lockstep import Lockstep
 from .model import FSDPModel

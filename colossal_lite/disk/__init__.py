@@ -1,1 +1,0 @@
-"""Writing that survives a crash, and a second writer."""

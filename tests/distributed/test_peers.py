@@ -1,0 +1,30 @@
+"""Ranks agree, or fail together."""
+
+import pytest
+import torch.distributed as dist
+
+from colossal_lite.distributed import peers as peers_module
+from colossal_lite.distributed.peers import Peers
+from tests.ranks import run_ranks
+
+
+def agree_and_fail(folder):
+    peers, rank = Peers.world(), dist.get_rank()
+    assert peers.gather_number(rank * 2) == [0, 2, 4] and peers.any([rank == 1, False]) == [True, False]
+    with pytest.raises(KeyError, match="planted") as failure, peers.failing_together():
+        if rank == 2:
+            raise KeyError("planted")
+    assert getattr(failure.value, "__notes__", []) == ["This happened on rank 2."] * (rank != 2)
+    assert peers.on_rank_zero(divmod, 7, 2) == ((3, 1) if rank == 0 else None)
+    with pytest.raises(ZeroDivisionError):
+        peers.on_rank_zero(divmod, 7, 0)
+
+    assert peers.make_shared_folder(folder / "shared", "new-").is_dir()
+    peers_module._VISIBILITY_WAIT_S = 0.1
+    with pytest.raises(OSError, match=r"Rank 1 doesn't see.*all hosts share"):
+        peers.make_shared_folder(folder / ("elsewhere" if rank == 1 else "apart"), "new-")
+
+
+def test_an_error_on_one_rank_is_raised_on_all_and_the_group_goes_on(tmp_path):
+    run_ranks(3, agree_and_fail, tmp_path)
+    assert [len(list((tmp_path / name).iterdir())) for name in ("shared", "apart")] == [1, 0]

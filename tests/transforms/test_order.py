@@ -1,0 +1,113 @@
+"""The list of transforms: its report, its switch, and what it leaves alone."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers
+from peft import get_peft_model
+
+from colossal_lite import Booster
+from tests.models import (
+    Net,
+    assert_close,
+    assert_identical,
+    boosted,
+    global_batch,
+    gradients,
+    lora,
+    loss_of,
+    nf4,
+    sgd,
+    tiny,
+    train,
+    weights,
+)
+from tests.ranks import run_ranks
+
+EVERYTHING = {"mixed_precision": "bf16", "fused_loss": True, "activation_checkpointing": True}
+
+
+def test_the_report_says_what_applied_and_why_the_rest_didnt():
+    report = Booster(**EVERYTHING).boost(get_peft_model(tiny(), lora()))[0].transform_report()
+    assert {name: len(outcome.applied) for name, outcome in report.items()} == {
+        **{"fused_lora": 14, "packed_attention": 1, "lean_norms": 5, "precision": 1},
+        **{"fused_loss": 1, "compile": 0, "recompute": 2, "no_cache": 1},
+    }
+    assert report["recompute"].applied == [f"base_model.model.model.layers.{index}" for index in range(2)]
+    assert {name: outcome.declined for name, outcome in report.items() if outcome.declined} == {
+        "compile": {"": "Booster's compile is off"}
+    }
+
+    model = get_peft_model(tiny("gemma", head_dim=16), lora(use_dora=True))
+    model.set_attn_implementation("eager")
+    report = Booster().boost(model)[0].transform_report()
+    for name, reason in (("fused_lora", "DoRA"), ("packed_attention", "eager"), ("lean_norms", "something else")):
+        assert report[name].applied == [] and all(reason in given for given in report[name].declined.values())
+        assert report[name].declined and report[name].matches
+    assert Booster().boost(Net())[0].transform_report()["lean_norms"].declined == {"": "nothing in the model matches"}
+
+
+def test_a_transform_that_steps_aside_at_the_first_forward_says_so():
+    model = tiny()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
+    model = Booster(fused_loss=True).boost(model)[0]
+    assert model.transform_report()["fused_loss"].applied == [""]
+    with pytest.warns(UserWarning, match="falls back"):
+        loss_of(model, global_batch("llama", 0))
+    outcome = model.transform_report()["fused_loss"]
+    assert outcome.applied == [] and "changes its logits" in outcome.declined[""]
+
+
+def test_without_the_fast_paths_the_model_is_the_stock_one_bit_for_bit():
+    stock = get_peft_model(tiny().bfloat16(), lora(init_lora_weights=False))
+    ours = Booster(fast_paths=False).boost(copy.deepcopy(stock))[0]
+    for model in (stock, ours):
+        loss_of(model, global_batch("llama", 0)).backward()
+    assert_identical(gradients(ours), gradients(stock))
+    assert ours.config._attn_implementation == "sdpa" and not any("forward" in vars(m) for m in ours.modules())
+    assert ours.transform_report()["fused_lora"].declined == {"": "Booster's fast_paths is off"}
+
+
+def test_a_config_that_another_model_shares_is_left_alone():
+    other = tiny()
+    before = copy.deepcopy(vars(other.config))
+    model = transformers.LlamaForCausalLM(other.config)
+    assert model.config is other.config
+    model = Booster(**EVERYTHING).boost(get_peft_model(model, lora()))[0]
+    assert vars(other.config) == before and model.transform_report()["packed_attention"].applied
+    assert {id(module.config) for module in model.modules() if "config" in vars(module)} == {id(model.config)}
+
+
+def test_modules_gain_no_attributes_but_their_patched_methods():
+    model = get_peft_model(tiny(), lora())
+    before = {module: set(vars(module)) for module in model.modules()}
+    signature = inspect.signature(model.base_model.model.forward)
+    Booster(**EVERYTHING, compile=True).boost(model)
+    assert set().union(*(set(vars(module)) - names for module, names in before.items())) == {"forward", "generate"}
+    assert inspect.signature(model.base_model.model.forward) == signature
+
+
+def copies_train_apart():
+    torch.compiler.set_stance("default", force_backend="eager")
+    for options in ({"compile": True}, EVERYTHING | {"quantization": nf4()}):
+        booster, model, optimizer = boosted(None, tiny(num_hidden_layers=1), **options)
+        start = weights(train(model, optimizer, "llama", range(1)))
+        duplicates = [copy.deepcopy(model), pickle.loads(pickle.dumps(model.unwrap()))]
+        results = [weights(train(duplicate, sgd(duplicate), "llama", range(1))) for duplicate in duplicates]
+        assert_identical(weights(model), start)
+        assert gradients(model) == {}
+        expected = weights(train(model, sgd(model), "llama", range(1)))
+        for actual in results:
+            assert_close(actual, expected, 1e-6, start)
+    with pytest.raises(ValueError, match="boosted already"):
+        booster.boost(duplicates[1])
+    for plugin in ("ddp", "fsdp"):
+        with pytest.raises(TypeError, match=r"can't be copied\. Copy it before boost"):
+            copy.deepcopy(boosted(plugin, Net())[1])
+
+
+def test_a_copy_is_independent_or_refused():
+    run_ranks(1, copies_train_apart)
