@@ -145,7 +145,7 @@ class CheckpointIO:
         if len(steps := set(peers.gather_number(step))) > 1:
             raise ValueError(f"The ranks are saving different steps, {sorted(steps)}. Pass the same step on each.")
         description = {"step": step, "ranks": peers.size, **state.describe_base()}
-        optimizer_state = optimizer and optimizer.state_dict()
+        optimizer_state = None if optimizer is None else optimizer.state_dict()
         with peers.failing_together():
             tensors = state.collect(optimizer_state, extra)
             if use_async:

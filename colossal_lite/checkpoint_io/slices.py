@@ -42,6 +42,8 @@ def write_slices(folder: Path, tensors: dict[str, Tensor], about: dict[str, Any]
                 digest.update(content)
                 file.write(content)
         flush(folder / name)
+        if peers.size > 1 and not torch.distributed.is_initialized():
+            raise RuntimeError("The process group was destroyed during a save, so it was not committed.")
         summary = {"size": (folder / name).stat().st_size, "xxh3": digest.hexdigest()}
     manifest = {"format": FORMAT, **about, "files": dict(peers.gather((name, summary))), "tensors": listed}
     peers.on_rank_zero((folder / MANIFEST).write_bytes, _sealed(manifest))
@@ -127,7 +129,7 @@ def verify_share(folder: Path, manifest: dict[str, Any], peers: Peers) -> None:
     """Checks the checksums of this rank's share of the files."""
     for name in sorted(manifest["files"])[peers.rank :: peers.size]:
         with (folder / name).open("rb", buffering=0) as file:
-            if hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() != manifest["files"][name]["xxh3"]:  # type: ignore[arg-type]
+            if hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() != manifest["files"][name]["xxh3"]:
                 raise DamagedFileError(f"{folder / name} is damaged: its checksum doesn't match")
 
 
