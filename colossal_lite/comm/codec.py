@@ -23,6 +23,15 @@ _ALL_BUT_HIGHEST_EXPONENT_BIT = ~0x4000
 _HALF_A_CODE = 0x80
 
 
+class Scratch(dict[Any, Tensor]):
+    """Working memory that is kept between calls, so that it stays mapped and in a CPU's cache."""
+
+    def take(self, name: Any, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if name not in self or len(self[name]) < size:
+            self[name] = torch.empty(size, dtype=dtype, device=device)
+        return self[name][:size]
+
+
 @dataclass(frozen=True)
 class Codec:
     """Values are flat, fp32 and a whole number of blocks. A message is uint8 and starts on a 4-byte boundary."""
@@ -40,17 +49,17 @@ class Codec:
         count = self.padded(count)
         return 4 * (count // self.block_size) + count + -count % 4
 
-    def encode(self, values: Tensor, message: Tensor) -> None:
+    def encode(self, values: Tensor, message: Tensor, scratch: Scratch) -> None:
         blocks = values.view(-1, self.block_size)
-        scales, codes = _run(encode_blocks, blocks, self.format)
-        for part, encoded in zip(self._parts(message, len(blocks)), (scales, codes), strict=True):
-            part.copy_(encoded)
+        encoded = _run(encode_blocks, scratch, blocks, self.format)
+        for part, new in zip(self._parts(message, len(blocks)), encoded, strict=True):
+            part.copy_(new)
 
-    def decode(self, message: Tensor, out: Tensor, *, weight: float = 1, add: bool = False) -> None:
+    def decode(self, message: Tensor, out: Tensor, scratch: Scratch, *, weight: float = 1, add: bool = False) -> None:
         """Writes `weight` times the message's values to `out`, or adds them to it."""
         blocks = out.view(-1, self.block_size)
         scales, codes = self._parts(message, len(blocks))
-        _run(decode_blocks, blocks, scales if weight == 1 else scales * weight, codes, self.format, add)
+        _run(decode_blocks, scratch, blocks, scales if weight == 1 else scales * weight, codes, self.format, add)
 
     def _parts(self, message: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
         scales = message[: 4 * blocks].view(torch.float32).view(blocks, 1)
@@ -58,24 +67,31 @@ class Codec:
         return scales, codes
 
 
-def encode_blocks(blocks: Tensor, fp8_format: str) -> tuple[Tensor, Tensor]:
-    magnitudes = blocks.abs()
+def encode_blocks(scratch: Scratch | None, blocks: Tensor, fp8_format: str) -> tuple[Tensor, Tensor]:
+    """The scales, and the codes as int16."""
+    floats = _room(scratch, blocks, torch.float32)
     # Magnitudes order as their bits do, with NaN on top, and the integer maximum is the faster one.
-    largest = magnitudes.view(torch.int32).amax(1, keepdim=True).view(torch.float32)
-    scales = largest.mul_(1 / _LARGEST_AS_HALF[fp8_format]).clamp_min_(SMALLEST_SCALE)
-    bits = torch.div(blocks, scales, out=magnitudes).to(torch.float16).view(torch.int16)
+    largest = torch.abs(blocks, out=floats).view(torch.int32).amax(1, keepdim=True).view(torch.float32)
+    scales = (largest * (1 / _LARGEST_AS_HALF[fp8_format])).clamp_min_(SMALLEST_SCALE)
+    bits = _room(scratch, blocks, torch.float16).copy_(torch.div(blocks, scales, out=floats)).view(torch.int16)
     if fp8_format == "e4m3":
-        bits.add_(bits & _MAGNITUDE)
-    return scales, bits.add_(_HALF_A_CODE).bitwise_right_shift_(8).to(torch.int8)
+        bits.add_(torch.bitwise_and(bits, _MAGNITUDE, out=_room(scratch, blocks, torch.int16)))
+    return scales, bits.add_(_HALF_A_CODE).bitwise_right_shift_(8)
 
 
-def decode_blocks(blocks: Tensor, scales: Tensor, codes: Tensor, fp8_format: str, add: bool) -> None:
-    bits = codes.to(torch.int16)
+def decode_blocks(scratch: Any, blocks: Tensor, scales: Tensor, codes: Tensor, fp8_format: str, add: bool) -> None:
+    bits = _room(scratch, blocks, torch.int16).copy_(codes)
     bits = bits.mul_(128).bitwise_and_(_ALL_BUT_HIGHEST_EXPONENT_BIT) if fp8_format == "e4m3" else bits.mul_(256)
     if add:
-        blocks.addcmul_(bits.view(torch.float16).float(), scales)
+        blocks.addcmul_(_room(scratch, blocks, torch.float32).copy_(bits.view(torch.float16)), scales)
     else:
         blocks.copy_(bits.view(torch.float16)).mul_(scales)
+
+
+def _room(scratch: Scratch | None, like: Tensor, dtype: torch.dtype) -> Tensor:
+    if scratch is None:
+        return torch.empty_like(like, dtype=dtype)
+    return scratch.take(dtype, like.numel(), dtype, like.device).view_as(like)
 
 
 _compiler_failed = False
@@ -87,7 +103,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def can_fuse(device: torch.device) -> bool:
-    _run(encode_blocks, torch.ones(2, DEFAULT_BLOCK_SIZE, device=device), "e4m3")
+    _run(encode_blocks, Scratch(), torch.ones(2, DEFAULT_BLOCK_SIZE, device=device), "e4m3")
     return not _compiler_failed
 
 
@@ -95,16 +111,16 @@ def _is_fused(device: torch.device) -> bool:
     return device.type == "cuda" and not _compiler_failed
 
 
-def _run(function: Callable[..., Any], *args: Any) -> Any:
-    """On a GPU as one compiled kernel, where torch.compile can build one."""
+def _run(function: Callable[..., Any], scratch: Scratch, *args: Any) -> Any:
+    """On a GPU as one compiled kernel that needs no scratch, where torch.compile can build one."""
     global _compiler_failed
     if _is_fused(args[0].device):
         try:
             # Detached, a view is compiled for its own shape alone, and not for that of the buffer behind it too.
-            return _compiled(function)(*(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
+            return _compiled(function)(None, *(arg.detach() if isinstance(arg, Tensor) else arg for arg in args))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             _compiler_failed = True
             warnings.warn(f"FP8 communication uses its slower, unfused codec: torch.compile said {error}", stacklevel=2)
-    return function(*args)
+    return function(scratch, *args)

@@ -49,7 +49,6 @@ class Exchange:
         def rounds(piece: range) -> Rounds:
             total, messages = yield from self._sum_at_owners(piece)
             self._encode(total, lane.rank, piece, messages)
-            del total  # or it would live on while the messages travel
             yield from self._share(piece, messages, weight)
 
         return lane.run(map(rounds, self._pieces), [flat], 2 * sent, self.async_op)
@@ -79,15 +78,15 @@ class Exchange:
         def exact_rounds() -> Rounds:
             copy_all(own.aligned, own.misaligned)
             if exact_size:
-                messages = lane.messages(exact_size)
+                messages = lane.messages("exact", exact_size)
                 copy_all(own.split_exact(messages[lane.rank]), own.exact)
                 yield lane.all_gather(messages)
                 for target, message in zip(targets, messages, strict=True):
                     copy_all(target.exact, target.split_exact(message))
 
         def rounds(piece: range) -> Rounds:
-            messages = lane.messages(self.codec.message_size(len(piece)))
-            self.codec.encode(own.rounded.buffer(piece, lane.device, filled=True), messages[lane.rank])
+            messages = self._messages("incoming", piece)
+            self._encode(own.rounded.buffer(piece, self._room("values", piece)), lane.rank, piece, messages)
             yield from self._share(piece, messages, 1)
 
         def finish() -> None:
@@ -108,32 +107,40 @@ class Exchange:
         self._pieces = [range(start, min(start + step, size)) for start in range(0, size, step)]
         return self._lane, len(self._lane.peers) * sum(self.codec.message_size(len(piece)) for piece in self._pieces)
 
+    def _room(self, name: str, piece: range) -> Tensor:
+        return self._lane.scratch.take(name, len(piece), torch.float32, self._lane.device)
+
+    def _messages(self, name: str, piece: range) -> Tensor:
+        # A piece takes over the room of the one that began `depth` pieces earlier, which has ended.
+        slot = piece.start // len(self._pieces[0]) % self._lane.depth
+        return self._lane.messages((name, slot), self.codec.message_size(len(piece)))
+
     def _sum_at_owners(self, piece: range) -> Generator[list[Any], None, tuple[Tensor, Tensor]]:
         """Returns the sum of this rank's row, and room for messages."""
         lane = self._lane
-        outgoing, incoming = (lane.messages(self.codec.message_size(len(piece))) for _ in range(2))
+        outgoing, incoming = self._messages("outgoing", piece), self._messages("incoming", piece)
         for peer in lane.peers:
-            self._encode(self._rows[peer].buffer(piece, lane.device, filled=True), peer, piece, outgoing)
+            self._encode(self._rows[peer].buffer(piece, self._room("values", piece)), peer, piece, outgoing)
         yield lane.all_to_all(incoming, outgoing)
-        total = self._rows[lane.rank].buffer(piece, lane.device, filled=True, copy=True)
+        total = self._rows[lane.rank].buffer(piece, self._room("values", piece), copy=True)
         for peer in lane.peers:
-            self.codec.decode(incoming[peer], total, add=True)
+            self.codec.decode(incoming[peer], total, lane.scratch, add=True)
         return total, incoming
 
     def _encode(self, values: Tensor, owner: int, piece: range, messages: Tensor) -> None:
         if self._owed:
-            values = self._owed[owner].buffer(piece, values.device, filled=True, copy=True).add_(values)
-        self.codec.encode(values, messages[owner])
+            values = self._owed[owner].buffer(piece, self._room("owed", piece), copy=True).add_(values)
+        self.codec.encode(values, messages[owner], self._lane.scratch)
         if self._owed:
-            self.codec.decode(messages[owner], values, weight=-1, add=True)
+            self.codec.decode(messages[owner], values, self._lane.scratch, weight=-1, add=True)
             # One overflow must not spoil every later step.
             self._owed[owner].write(piece, values.nan_to_num_(0, 0, 0))
 
     def _share(self, piece: range, messages: Tensor, weight: float) -> Rounds:
         yield self._lane.all_gather(messages)
         for row, message in zip(self._rows, messages, strict=True):
-            values = row.buffer(piece, message.device, filled=False)
-            self.codec.decode(message, values, weight=weight)
+            values = row.buffer(piece, self._room("values", piece), filled=False)
+            self.codec.decode(message, values, self._lane.scratch, weight=weight)
             row.write(piece, values)
 
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._compat import all_gather_single
+from .codec import Scratch
 
 _TAG = 0xF8F8F8
 _THREAD_NAME = "fp8-collective"
@@ -57,7 +58,7 @@ class Handle(dist.Work):
 
 
 class Lane:
-    """The thread or stream of one group on one device."""
+    """The buffers, and the thread or stream, of one group on one device."""
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, device: torch.device) -> "Lane":
@@ -69,6 +70,7 @@ class Lane:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self.peers = [(self.rank + step) % self.ranks for step in range(1, self.ranks)]
+        self.scratch = Scratch()
         self.point_to_point = device.type == "cpu"
         self.piece_size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE_OF_ALL_RANKS // self.ranks
         self.depth = max(_VALUES_IN_FLIGHT // (self.piece_size * self.ranks), _FEWEST_PIECES_IN_FLIGHT)
@@ -124,9 +126,9 @@ class Lane:
             work()
         return Handle(future, bytes_sent, future.done)
 
-    def messages(self, size: int) -> Tensor:
+    def messages(self, name: object, size: int) -> Tensor:
         """Room for one message of `size` bytes for each rank."""
-        return torch.empty(self.ranks, size, dtype=torch.uint8, device=self.device)
+        return self.scratch.take(name, self.ranks * size, torch.uint8, self.device).view(self.ranks, size)
 
     def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
         if self.point_to_point:
@@ -159,7 +161,10 @@ def _let_threads_end() -> None:
 
 @torch.inference_mode()
 def _pipeline(pieces: Iterable[Rounds], depth: int, finish: Callable[[], object]) -> None:
-    """Computes on one piece while others travel. The order is fixed, whichever transfer finishes first."""
+    """Computes on one piece while others travel. The order is fixed, whichever transfer finishes first.
+
+    Pieces of as many rounds end in the order in which they began, and fewer than `depth` travel when one begins.
+    """
     travelling: deque[tuple[Rounds, list[Any]]] = deque()
 
     def advance(piece: Rounds, transfers: list[Any]) -> None:

@@ -18,17 +18,16 @@ class Row:
         self._segments = [segment for segment in segments if segment.numel()]
         *self._starts, self.size = accumulate((codec.padded(part.numel()) for part in self._segments), initial=0)
 
-    def buffer(self, piece: range, device: torch.device, *, filled: bool, copy: bool = False) -> Tensor:
-        """For the values of `piece`: the row's own memory if that is possible and allowed, else new memory."""
+    def buffer(self, piece: range, room: Tensor, *, filled: bool = True, copy: bool = False) -> Tensor:
+        """For the values of `piece`: the row's own memory if that is possible and allowed, else `room`."""
         parts = self._parts(piece)
         covered = sum(part.numel() for part, _ in parts)
         if not copy and len(parts) == 1 and covered == len(piece) and parts[0][0].dtype == torch.float32:
             return parts[0][0]
-        values = torch.empty(len(piece), dtype=torch.float32, device=device)
         if filled:
-            values = values if covered == len(piece) else values.zero_()
-            copy_all([values[place] for _, place in parts], [part for part, _ in parts])
-        return values
+            room = room if covered == len(piece) else room.zero_()
+            copy_all([room[place] for _, place in parts], [part for part, _ in parts])
+        return room
 
     def write(self, piece: range, values: Tensor) -> None:
         """Costs nothing for the row's own memory."""

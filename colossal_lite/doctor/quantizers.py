@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..accelerator import get_accelerator, native_dtypes
-from ..comm.codec import Codec
+from ..comm.codec import Codec, Scratch
 from ..quantization import BnbQuantizationConfig, quantize_model
 from .outcomes import relative_error, within
 
@@ -73,8 +73,8 @@ def fp8_codec() -> str:
         scales = blocks.abs().amax(1, keepdim=True) / torch.finfo(dtype).max
         values = blocks.flatten().to(device)
         message = torch.empty(codec.message_size(len(values)), dtype=torch.uint8, device=device)
-        codec.encode(values, message)
-        codec.decode(message, decoded := torch.empty_like(values))
+        codec.encode(values, message, Scratch())
+        codec.decode(message, decoded := torch.empty_like(values), Scratch())
         # The two round a tie differently. Values that weren't rounded at all would be off by 0.026 or more.
         expected = (blocks / scales).to(dtype).float()
         errors[name] = (relative_error(decoded.cpu().view_as(blocks) / scales, expected), 0.02)

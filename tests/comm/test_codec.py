@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from colossal_lite.comm import codec as codec_module
-from colossal_lite.comm.codec import Codec, decode_blocks, encode_blocks
+from colossal_lite.comm.codec import Codec, Scratch, decode_blocks, encode_blocks
 from colossal_lite.quantization import FP8Config
 from colossal_lite.quantization.fp8 import cast_from_fp8, cast_to_fp8
 from tests.ranks import relative_error, run_ranks
@@ -18,13 +18,13 @@ each_format = pytest.mark.parametrize("fp8_format", DTYPES)
 
 def encode(codec, values):
     message = torch.zeros(codec.message_size(values.numel()), dtype=torch.uint8, device=values.device)
-    codec.encode(values, message)
+    codec.encode(values, message, Scratch())
     return message
 
 
 def round_trip(codec, values):
     out = torch.full_like(values, 7)
-    codec.decode(encode(codec, values), out)
+    codec.decode(encode(codec, values), out, Scratch())
     return out
 
 
@@ -90,7 +90,7 @@ def test_the_compiled_codec_traces_whole_and_gives_the_eager_bytes(fp8_format, m
         warnings.filterwarnings("error", "FP8 communication")
         assert torch.equal(encode(codec, values), message)
         assert torch.equal(round_trip(codec, values), expected)
-        codec.decode(message, added := torch.ones_like(values), add=True)
+        codec.decode(message, added := torch.ones_like(values), Scratch(), add=True)
     torch.testing.assert_close(added, expected + 1)
     assert set(traced) == {encode_blocks, decode_blocks}
 
