@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from .errors import UserError
+
 __all__ = ["get_accelerator"]
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
@@ -16,7 +18,7 @@ _DRIVER_FILE = Path("/proc/driver/nvidia/version")
 _BAD_DRIVER = re.compile(r"too old|Error 80[234]")
 
 
-class DeviceError(RuntimeError):
+class DeviceError(RuntimeError, UserError):
     """A rank can't have the GPU that it should."""
 
 

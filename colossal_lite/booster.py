@@ -11,7 +11,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -144,7 +143,7 @@ class Booster:
     ) -> Configured:
         """Returns the five, ready for training. The model and the optimizer are changed in place and wrapped."""
         _check_boost_arguments(model, optimizer)
-        if self.plugin is None and dist.is_initialized() and dist.get_world_size() > 1:
+        if self.plugin is None and Peers.world().size > 1:
             warnings.warn("Booster has no plugin, so each rank trains a model of its own. Pass one.", stacklevel=2)
         context = Context(**self._options)
         adopt_bitsandbytes_layers(model)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..cluster import require_launch
 from .codec import SMALLEST_SCALE, Codec
 from .config import check_format
 from .exchange import Exchange
@@ -94,11 +95,8 @@ def _checked(group: Any, fp8_format: str, async_op: bool, *tensors: Tensor) -> E
 
 def member_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """The group meant, or None on a rank outside it, for which a collective does nothing, as in torch."""
-    if not dist.is_initialized():
-        raise RuntimeError("FP8 collectives need a process group. Call colossal_lite.launch_from_torch() first.")
-    if group is None:
-        return dist.group.WORLD
-    return None if group == dist.GroupMember.NON_GROUP_MEMBER else group
+    require_launch("An FP8 collective")
+    return None if group == dist.GroupMember.NON_GROUP_MEMBER else group or dist.group.WORLD
 
 
 def hook_group(state: Any, group: Any = None) -> dist.ProcessGroup:

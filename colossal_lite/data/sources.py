@@ -1,6 +1,7 @@
 """The rows of a file, a folder or a Hub data set, each with its place for messages."""
 
 import difflib
+import glob
 import importlib
 import os
 import re
@@ -133,10 +134,7 @@ class Source:
 
 
 def suggestion(missing: Path) -> str:
-    try:
-        close = difflib.get_close_matches(missing.name, os.listdir(missing.parent), n=1, cutoff=0.75)
-    except OSError:
-        return ""
+    close = difflib.get_close_matches(missing.name, glob.glob("*", root_dir=missing.parent), n=1, cutoff=0.75)
     return f" Did you mean {missing.with_name(close[0])}?" if close and close[0] != missing.name else ""
 
 

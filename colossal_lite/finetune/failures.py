@@ -42,6 +42,7 @@ def handling_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]
 
 def explain(error: BaseException, settings: Settings) -> str | None:
     """None for what can only be a bug, which deserves its traceback."""
+    # gloo raises a plain RuntimeError, so only the text tells.
     text = str(error)
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return f"Out of memory. {memory_advice(settings)}"
@@ -55,12 +56,6 @@ def explain(error: BaseException, settings: Settings) -> str | None:
     if isinstance(error, RuntimeError) and _DISCONNECTED.search(text):
         return f"{LOST_A_RANK}: it died, or the connection broke. {_RESUME}"
     return f"{brief(error)}. {_RESUME}" if isinstance(error, OSError) else None
-
-
-def is_lost_rank(error: BaseException) -> bool:
-    """gloo raises a plain RuntimeError, so only the text tells."""
-    patterns = (_UNREACHABLE, _TIMED_OUT, _DISCONNECTED)
-    return isinstance(error, RuntimeError) and any(pattern.search(str(error)) for pattern in patterns)
 
 
 def explain_silence(settings: Settings) -> str:

@@ -10,11 +10,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 import torch
-import torch.distributed as dist
 from rich.console import Console
 
 from .. import launch_from_torch
-from ..accelerator import DeviceError, require_usable_gpus
+from ..accelerator import require_usable_gpus
 from ..distributed import processes
 from ..distributed.peers import Peers
 from ..errors import UserError, exit_now, print_error
@@ -33,10 +32,7 @@ def run(settings: Settings) -> int:
     _silence_imports()
     if ranks := processes.torchrun_ranks(settings.nproc):
         return _run_under_torchrun(settings, ranks)
-    try:
-        require_usable_gpus()
-    except DeviceError as error:
-        raise UserError(str(error)) from None
+    require_usable_gpus()
     ranks = processes.ranks_to_start(settings.nproc, torch.cuda.device_count(), without_gpus=1)
     job = prepare(settings, ranks)
     return _run_rank(settings, lambda: job, print_error) if ranks == 1 else _start_ranks(job, ranks)
@@ -71,7 +67,7 @@ def _run_rank(settings: Settings, get_job: Callable[[], Job], report: Callable[[
         job = get_job()
         _announce(job)
         return train(job)
-    except (DeviceError, UserError) as error:
+    except UserError as error:
         report(" ".join([str(error), *getattr(error, "__notes__", ())]), True)
         # torchrun ends the others as soon as one rank exits, and one of them has the message to print.
         with suppress(RuntimeError):
@@ -88,7 +84,7 @@ def _announce(job: Job) -> None:
             tokens, trained = samples.lengths.sum(), samples.label_counts.sum()
             counts = f"{label}: {len(samples):,} samples, {tokens:,} tokens, {trained:,} in answers."
             say(" ".join([counts, *samples.notes]))
-    ranks, settings = dist.get_world_size(), job.settings
+    ranks, settings = Peers.world().size, job.settings
     say(f"{job.steps:,} steps of {settings.batch_size} samples, on {ranks} rank(s) with {settings.plugin}.")
 
 

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ..disk import replace_file
+from ..distributed.peers import Peers
 from ..errors import printable
 from ..plots import loss_curve
 from .output import Output
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def say(message: str) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if Peers.world().rank == 0:
         # A closed terminal is no reason to lose a run.
         with suppress(OSError):
             print(printable(message), flush=True)
@@ -37,7 +37,7 @@ class Reporter:
         self._board: Any = None
         self._last_line = -float("inf")
         self.records: list[dict[str, Any]] = []
-        if dist.get_rank() > 0:
+        if Peers.world().rank > 0:
             return
         self._keep_earlier_records()
         self._metrics = self._stack.enter_context(self._output.metrics.open("a", encoding="utf-8", buffering=1))
@@ -52,7 +52,7 @@ class Reporter:
             self._task = self._bar.add_task("", total=self._job.steps, completed=self._first_step)
 
     def record(self, record: dict[str, Any]) -> None:
-        if dist.get_rank() > 0:
+        if Peers.world().rank > 0:
             return
         self.records.append(record)
         self._metrics.write(json.dumps(record) + "\n")

@@ -17,7 +17,7 @@ from ..distributed.peers import Peers
 from ..errors import UserError
 from . import assembly, host_memory
 from .export import export, summarize
-from .failures import as_user_errors, handling_stop_signals, is_lost_rank
+from .failures import as_user_errors, explain, handling_stop_signals
 from .output import Output
 from .preparation import Job
 from .reports import Reporter, say
@@ -115,7 +115,8 @@ class Training:
         try:
             resumed = self.booster.load_checkpoint(self.root, *self.state)
         except (ValueError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | dist.DistError) or is_lost_rank(error):
+            # Running out of memory or losing a rank says nothing about the checkpoint.
+            if isinstance(error, torch.OutOfMemoryError | dist.DistError) or explain(error, self.settings):
                 raise
             raise UserError(f"Can't resume: {error}") from error
         if resumed is not None:

@@ -50,7 +50,7 @@ class ModelWrapper(NamedByType):
         super().zero_grad(set_to_none)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return getattr(self.module, "no_sync", nullcontext)()
 
     # What a plugin's subclass overrides, for the optimizer wrapper and the checkpoint code to call.
 

@@ -10,12 +10,12 @@ from urllib.parse import quote
 
 import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from ..disk import replace_file
+from ..distributed.peers import Peers
 from ..distributed.shards import local, reduce_over_shards, whole
 from ..plots import heat_map_svg
 from .adam import Adam
@@ -55,7 +55,7 @@ class AnalysisAdam(Adam):
         self.parameter_names: dict[Tensor, str] = {}
         super().__init__(params, lr, betas, eps, weight_decay, **options)
         self.param_groups[0]["steps_taken"] = 0
-        if self.savedir is not None and _writes_files():
+        if self.savedir is not None and Peers.world().rank == 0:
             self.savedir.mkdir(parents=True, exist_ok=True)  # A bad path should fail now, not after 100 steps.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class AnalysisAdam(Adam):
         tables = self.tables()
         if name is not None and name not in tables:
             raise ValueError(f"No parameter named {name!r} has been analysed. Choose from {list(tables)}.")
-        if _writes_files():
+        if Peers.world().rank == 0:
             replace_file(Path(path), heat_map_svg(self._scheme_name, tables, name))
 
     def save(self, directory: str | os.PathLike[str] | None = None) -> None:
@@ -101,7 +101,7 @@ class AnalysisAdam(Adam):
         directory = self.savedir if directory is None else Path(directory)
         if directory is None:
             raise ValueError("save() needs a directory. Pass one, or build AnalysisAdam with savedir.")
-        if not _writes_files():
+        if Peers.world().rank > 0:
             return
         tables = self.tables()
         for name, table in tables.items():
@@ -185,7 +185,3 @@ def _summary(tables: dict[str, dict[str, Tensor]]) -> dict[str, dict[str, float]
         errors = {key: table[key].double().sum().item() / count for key in ("absolute_error", "relative_error")}
         rows[name] = {"count": count} | errors
     return dict(sorted(rows.items(), key=lambda row: -row[1]["absolute_error"]))
-
-
-def _writes_files() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0

@@ -43,8 +43,7 @@ class Plugin:
         return GeneralCheckpointIO()
 
     def no_sync(self, model: nn.Module, optimizer: OptimizerWrapper | None = None) -> AbstractContextManager[Any]:
-        inner = model.module if type(model) is ModelWrapper else model
-        return getattr(inner, "no_sync", nullcontext)()
+        return getattr(model, "no_sync", nullcontext)()
 
     def enable_lora(
         self,

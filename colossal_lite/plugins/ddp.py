@@ -1,6 +1,5 @@
 """Every rank holds the whole model, and gradients are averaged."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -77,9 +76,6 @@ class DDPModel(DataParallelModel):
         if self.module.device_ids:
             args, kwargs = inputs_on(self.module.device, args, kwargs)
         return self.module.module(*args, **kwargs)
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        return self.module.no_sync()
 
     def _after_forward(self, ddp: nn.Module, _: Any, outputs: Any) -> None:
         if torch.is_grad_enabled():

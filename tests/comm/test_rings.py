@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from colossal_lite import Booster, launch
 from colossal_lite._compat import all_gather_single, reduce_scatter_single
 from colossal_lite.comm import rings
-from colossal_lite.finetune.failures import is_lost_rank
+from colossal_lite.finetune.failures import LOST_A_RANK, explain
+from colossal_lite.finetune.settings import Settings
 from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.testing import free_port
 from tests.ranks import process_index, run_ranks, run_unlaunched
@@ -74,7 +75,7 @@ def gather_without_the_other_rank(port):
     if group.rank() == 0:
         with pytest.raises(RuntimeError) as caught:
             rings.all_gather(torch.ones(2), torch.ones(1), group)
-        assert is_lost_rank(caught.value)
+        assert explain(caught.value, Settings("model", "data", "output")).startswith(LOST_A_RANK)
 
 
 def test_a_ring_on_a_subgroup_keeps_the_launchs_timeout():
