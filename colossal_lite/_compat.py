@@ -29,10 +29,8 @@ softmax_backward = torch.ops.aten._softmax_backward_data
 grouped_mm = torch.ops.aten._grouped_mm.default
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
-
-
-def at_end_of_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+sparse_values = Tensor._values  # Unlike values(), these can be written to.
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def may_write_to_outputs() -> bool:
@@ -46,11 +44,6 @@ def is_view(tensor: Tensor) -> bool:
 
 def write_count(tensor: Tensor) -> int:
     return tensor._version
-
-
-def sparse_values(tensor: Tensor) -> Tensor:
-    """Unlike `values()`, these can be written to."""
-    return tensor._values()
 
 
 def writes_in_place(operator: Any) -> bool:

@@ -28,7 +28,6 @@ from .quantization.config import BnbQuantizationConfig, default_quantization
 from .quantization.convert import adopt_bitsandbytes_layers, check_config
 from .transforms.context import Context, configuring
 from .transforms.order import apply_transforms
-from .transforms.patching import is_patched
 from .transforms.structure import is_peft_model
 
 __all__ = ["Booster"]
@@ -201,8 +200,7 @@ class Booster:
 
 
 def _is_boosted(model: nn.Module) -> bool:
-    # A copy of a boosted model is known by its patches.
-    return isinstance(model, ModelWrapper) or model in _boosted or is_patched(model)
+    return isinstance(model, ModelWrapper) or model in _boosted
 
 
 def _check_boost_arguments(model: nn.Module, optimizer: Optimizer | None) -> None:

@@ -43,7 +43,7 @@ def entry_of(value: Any, peers: Peers, snapshot: bool = False) -> Entry:
     def fetch(channel: Peers) -> Tensor | None:
         if not is_split:
             return _compact(part) if channel.rank == 0 else None
-        regions = channel.gather(region)
+        regions = channel.gather_once((shape, value.device_mesh, value.placements), region)  # type: ignore[attr-defined]
         whole = torch.empty(shape if channel.rank == 0 else 0, dtype=part.dtype, device="cpu")
         # Of the ranks that hold the same part, the first sends it.
         if channel.rank > 0 and regions.index(region) == channel.rank and part.numel():

@@ -40,6 +40,7 @@ class Peers:
             group = None
         self.group, self._channel = group, channel
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self._gathered: dict[Any, list[Any]] = {}
 
     @classmethod
     def world(cls) -> Self:
@@ -65,6 +66,10 @@ class Peers:
         if self.size > 1:
             dist.all_gather_object(messages, message, self.side_group)
         return messages
+
+    def gather_once(self, key: Any, message: Any) -> list[Any]:
+        """For messages that `key` decides. All ranks must use the same keys, in the same order."""
+        return self._gathered.get(key) or self._gathered.setdefault(key, self.gather(message))
 
     def gather_number(self, number: int) -> list[int]:
         if self.size == 1:

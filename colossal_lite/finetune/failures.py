@@ -65,7 +65,10 @@ def explain_silence(settings: Settings) -> str:
     )
 
 
-def explain_signal(rank: int, name: str, settings: Settings) -> str:
+def explain_exit(rank: int, status: int, settings: Settings) -> str:
+    if status > 0:
+        return f"Rank {rank} exited with status {status}; see what it printed above. {_RESUME}"
+    name = signal.Signals(-status).name
     cause = {
         "SIGKILL": f" The kernel does that when memory runs out. {memory_advice(settings)}",
         # No exception reaches Python: NCCL's watchdog thread aborts the process.

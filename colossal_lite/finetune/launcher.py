@@ -17,12 +17,14 @@ from ..accelerator import require_usable_gpus
 from ..distributed import processes
 from ..distributed.peers import Peers
 from ..errors import UserError, exit_now, print_error
-from .failures import LOST_A_RANK, as_user_errors, explain, explain_signal, explain_silence, handling_stop_signals
+from .failures import LOST_A_RANK, as_user_errors, explain, explain_exit, explain_silence, handling_stop_signals
 from .preparation import Job, prepare
 from .reports import say
 from .settings import Settings
 
 _BAD_INPUT, _FAILED = 2, 1
+# With these statuses all the ranks end together.
+_ORDERLY = (0, _BAD_INPUT, 128 + signal.SIGINT, 128 + signal.SIGTERM)
 # After one rank's failure, in which the rank that caused it, or its death, may still show.
 _GRACE_S = 1
 
@@ -112,12 +114,13 @@ def _start_ranks(job: Job, count: int) -> int:
             rank.kill()
         # A killed rank leaves its progress bar's cursor hidden.
         Console().show_cursor()
-    killed = {index: signal.Signals(-status).name for index, status in statuses.items() if status < 0 and not received}
-    messages = [explain_signal(index, name, job.settings) for index, name in killed.items()]
+    # A rank that exits with _FAILED has sent its message, or Python has printed its traceback.
+    died = {index: status for index, status in statuses.items() if status not in (*_ORDERLY, _FAILED) and not received}
+    messages = [explain_exit(index, status, job.settings) for index, status in died.items()]
     if messages := messages or [message for rank in ranks if (message := rank.receive())]:
-        # A cause is preferred to its consequences.
-        print_error(min(messages, key=lambda message: message.startswith(LOST_A_RANK)))
-    has_failed = any(map(_is_failure, statuses.values()))
+        # A cause is preferred to its consequences, and a traceback to another rank's copy of the error.
+        print_error(min(messages, key=lambda text: text.startswith(LOST_A_RANK) or "\nThis happened on rank" in text))
+    has_failed = any(status not in _ORDERLY for status in statuses.values())
     if received and (has_failed or max(statuses.values()) > 128):
         return 128 + received[0]
     return _FAILED if has_failed else max(statuses.values())
@@ -126,16 +129,11 @@ def _start_ranks(job: Job, count: int) -> int:
 def _wait_for_end_or_failure(ranks: list) -> dict[int, int]:
     """The exit statuses of those that have ended."""
     while running := [process for process in ranks if process.exitcode is None]:
-        if any(_is_failure(process.exitcode or 0) for process in ranks):
+        if any(process.exitcode not in (None, *_ORDERLY) for process in ranks):
             time.sleep(_GRACE_S)
             break
         wait([process.sentinel for process in running])
     return {index: process.exitcode for index, process in enumerate(ranks) if process.exitcode is not None}
-
-
-def _is_failure(status: int) -> bool:
-    """Unlike bad input or a request to stop, which end all the ranks together."""
-    return status < 0 or status == _FAILED
 
 
 def _started_rank(launcher: Connection) -> int:

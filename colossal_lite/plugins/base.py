@@ -90,16 +90,18 @@ class Plugin:
 class DPPluginBase(Plugin):
     """A plugin under which each rank trains on its own part of the data."""
 
+    _checkpoint_io_class: type[CheckpointIO] = CheckpointIO
+
     def __init__(self) -> None:
         require_launch(type(self).__name__)
-        self.rank, self.world_size = self._mesh.rank(*DATA_PARALLEL), self._mesh.size(*DATA_PARALLEL)
+        self.rank, self.world_size = self._named_mesh.rank(*DATA_PARALLEL), self._named_mesh.size(*DATA_PARALLEL)
 
     @functools.cached_property
-    def _mesh(self) -> Mesh:
+    def _named_mesh(self) -> Mesh:
         return Mesh()
 
     def get_checkpoint_io(self) -> CheckpointIO:
-        return CheckpointIO(self._mesh.whole_group)
+        return self._checkpoint_io_class(self._named_mesh.whole_group)
 
     def prepare_dataloader(
         self,
@@ -160,7 +162,7 @@ class WrappingPlugin(DPPluginBase):
     def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
         # SyncBatchNorm has no CPU kernel.
         if self.world_size > 1 and context.device_type != "cpu":
-            return synchronize_batch_norms(model, self._mesh.whole_group)
+            return synchronize_batch_norms(model, self._named_mesh.whole_group)
         return model
 
 

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import DDP_SYNCS_BUFFERS, inputs_on
 from ..accelerator import get_accelerator
-from ..checkpoint_io import CheckpointIO, TorchDDPCheckpointIO
+from ..checkpoint_io import TorchDDPCheckpointIO
 from ..comm.config import FP8Config
 from ..comm.ddp import attach_to_ddp
 from ..distributed.peers import Peers
@@ -21,6 +21,8 @@ from .placement import Placement
 
 class TorchDDPPlugin(WrappingPlugin):
     """The arguments are `DistributedDataParallel`'s. `check_reduction` has no effect there either."""
+
+    _checkpoint_io_class = TorchDDPCheckpointIO
 
     def __init__(
         self,
@@ -41,19 +43,16 @@ class TorchDDPPlugin(WrappingPlugin):
             "static_graph": static_graph,
         }
 
-    def get_checkpoint_io(self) -> CheckpointIO:
-        return TorchDDPCheckpointIO(self._mesh.whole_group)
-
     def _wrap(self, model: nn.Module, optimizer: Any, context: Context) -> ModelWrapper:
-        Placement(model, self._mesh.peers, context).place_whole(share_buffers=self._options[DDP_SYNCS_BUFFERS])
+        Placement(model, self._named_mesh.peers, context).place_whole(share_buffers=self._options[DDP_SYNCS_BUFFERS])
         # DDP refuses a model with nothing to train, such as a frozen reference.
         if not any(parameter.requires_grad for parameter in model.parameters()):
             return ModelWrapper(model)
-        device, group = get_accelerator().get_current_device(), self._mesh.group("replicate")
+        device, group = get_accelerator().get_current_device(), self._named_mesh.group("replicate")
         device_ids = None if device.type == "cpu" else [device]
         ddp = DistributedDataParallel(model, device_ids, process_group=group, init_sync=False, **self._options)
         ddp.training = model.training
-        wrapped = DDPModel(ddp, self._mesh.peers)
+        wrapped = DDPModel(ddp, self._named_mesh.peers)
         wrapped.fp8_state = attach_to_ddp(ddp, self._fp8) if self._fp8 else None
         return wrapped
 

@@ -20,6 +20,10 @@ class Outcome:
     applied: list[str] = field(default_factory=list)
     declined: dict[str, str] = field(default_factory=dict)
 
+    def decline(self, name: str, reason: str) -> None:
+        self.declined[name] = reason
+        self.applied = [other for other in self.applied if other != name]
+
 
 @dataclass
 class Context:
@@ -37,11 +41,6 @@ class Context:
     names: dict[nn.Module, str] = field(default_factory=dict)
     # Their weights are read after they have returned, so a plugin must keep those gathered.
     read_later: set[nn.Module] = field(default_factory=set)
-
-    def decline(self, transform: str, module: nn.Module, reason: str) -> None:
-        outcome, name = self.outcomes[transform], self.names[module]
-        outcome.declined[name] = reason
-        outcome.applied = [other for other in outcome.applied if other != name]
 
     def storage_dtype(self, parameter: Tensor) -> torch.dtype:
         """The plugin upcasts the trainable weights as it places them, so FSDP only ever holds its shard in fp32."""

@@ -4,6 +4,7 @@ The model's own forward still runs, so auxiliary losses and the like stay as the
 numbers in place of logits; what has become of them when they reach the loss shows how the model treats its logits.
 """
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.cross_entropy import Logits, head_cross_entropy
-from .context import Context
+from .context import Context, Outcome
 from .patching import patch
 from .structure import active_module, is_pretrained_model, outermost
 
@@ -26,14 +27,16 @@ def find(model: nn.Module) -> list[nn.Module]:
 
 
 def apply(model: nn.Module, context: Context) -> None:
+    # Not the context itself: it holds every module, and a copy of this one would take them all along.
+    fall_back = functools.partial(_fall_back, model, context.outcomes["fused_loss"], context.names[model])
     if reason := _obstacle(model):
-        _fall_back(model, context, reason)
+        fall_back(reason)
     else:
-        _FusedLoss(model, context)
+        _FusedLoss(model, context, fall_back)
 
 
-def _fall_back(model: nn.Module, context: Context, reason: str) -> None:
-    context.decline("fused_loss", model, reason)
+def _fall_back(model: nn.Module, outcome: Outcome, name: str, reason: str) -> None:
+    outcome.decline(name, reason)
     warnings.warn(f"fused_loss=True falls back to {type(model).__name__}'s own loss: {reason}.", stacklevel=5)
 
 
@@ -54,8 +57,8 @@ class _UnknownLogitsError(Exception):
 
 
 class _FusedLoss:
-    def __init__(self, model: Any, context: Context) -> None:
-        self.model, self.context, self.head = model, context, model.get_output_embeddings()
+    def __init__(self, model: Any, context: Context, fall_back: Callable[[str], None]) -> None:
+        self.model, self.fall_back, self.head = model, fall_back, model.get_output_embeddings()
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None)
@@ -79,7 +82,7 @@ class _FusedLoss:
         finally:
             self.model.loss_function, self.intercepting, self.hidden = own_loss, False, None
         if not self.enabled:
-            _fall_back(self.model, self.context, "it changes its logits in a way that its config doesn't describe")
+            self.fall_back("it changes its logits in a way that its config doesn't describe")
             return forward(*args, **kwargs)
         if isinstance(outputs, tuple):
             return outputs[0], None, *outputs[2:]

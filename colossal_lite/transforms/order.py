@@ -34,11 +34,11 @@ def apply_transforms(model: nn.Module, context: Context) -> None:
     for transform in TRANSFORMS:
         outcome = context.outcomes[transform.name] = Outcome(transform.matches)
         if not getattr(context, transform.option):
-            context.decline(transform.name, model, f"Booster's {transform.option} is off")
+            outcome.decline("", f"Booster's {transform.option} is off")
         elif not (found := transform.find(model)):
-            context.decline(transform.name, model, "nothing in the model matches")
+            outcome.decline("", "nothing in the model matches")
         else:
             outcome.applied = [context.names[module] for module in found]
             for module in found:
                 if reason := transform.apply(module, context):
-                    context.decline(transform.name, module, reason)
+                    outcome.decline(context.names[module], reason)

@@ -34,10 +34,6 @@ def patch(module: nn.Module, name: str, wrapper: Callable[..., Any], *context: A
     setattr(module, name, Patch(module, name, functools.partial(wrapper, *context)).method)
 
 
-def is_patched(module: nn.Module) -> bool:
-    return isinstance(getattr(module.forward, "__self__", None), Patch)
-
-
 @contextmanager
 def swapped_tensors(module: nn.Module, names: Iterable[str], convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Inside, the named parameters and buffers are `convert` of themselves."""

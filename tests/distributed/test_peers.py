@@ -28,3 +28,13 @@ def agree_and_fail(folder):
 def test_an_error_on_one_rank_is_raised_on_all_and_the_group_goes_on(tmp_path):
     run_ranks(3, agree_and_fail, tmp_path)
     assert [len(list((tmp_path / name).iterdir())) for name in ("shared", "apart")] == [1, 0]
+
+
+def gathered_under_keys():
+    peers = Peers.world()
+    return [peers.gather_once(key, (key, turn, peers.rank)) for turn, key in enumerate("aba")]
+
+
+def test_a_message_with_a_known_key_doesnt_travel_again():
+    first, second = [("a", 0, 0), ("a", 0, 1)], [("b", 1, 0), ("b", 1, 1)]
+    assert run_ranks(2, gathered_under_keys) == [[first, second, first]] * 2

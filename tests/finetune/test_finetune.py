@@ -265,3 +265,34 @@ def test_finetune_on_gpus_gives_the_cpus_result(files, tmp_path, on_gpus):
     run_ranks(1, finetune, settings_for(files, tmp_path / "cpu", **options))
     assert_close(adapter(tmp_path / "gpu"), adapter(tmp_path / "cpu"), 1e-3)
     assert metrics(tmp_path / "gpu")[-1]["eval_loss"] == pytest.approx(metrics(tmp_path / "cpu")[-1]["eval_loss"], 1e-4)
+
+
+# Started ranks import the main script again, so the fault reaches them.
+FAULTY_COMMAND = """
+import os
+from colossal_lite.cli import main
+from colossal_lite.finetune import assembly, launcher
+
+def faulty(*arguments, **options):
+    if os.environ["RANK"] == "1":
+        {fault}
+    return sound(*arguments, **options)
+
+sound, {target} = {target}, faulty
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "words"),
+    [
+        ("launcher.launch_from_torch", "os._exit(127)", ["Rank 1 exited with status 127"]),
+        ("assembly.add_adapter", "raise KeyError('oops')", ["Rank 1 failed", "in faulty", "oops"]),
+    ],
+)
+def test_the_rank_that_failed_is_the_one_reported(target, fault, words, files, tmp_path):
+    (script := tmp_path / "faulty.py").write_text(FAULTY_COMMAND.format(target=target, fault=fault))
+    command = [sys.executable, script, *arguments(files, tmp_path / "output", "--nproc", "2")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 1 and all(word in result.stderr for word in words), result.stderr

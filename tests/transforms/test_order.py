@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import threading
 
 import pytest
 import torch
@@ -93,7 +94,7 @@ def test_modules_gain_no_attributes_but_their_patched_methods():
 def copies_train_apart():
     torch.compiler.set_stance("default", force_backend="eager")
     for options in ({"compile": True}, EVERYTHING | {"quantization": nf4()}):
-        booster, model, optimizer = boosted(None, tiny(num_hidden_layers=1), **options)
+        _, model, optimizer = boosted(None, tiny(num_hidden_layers=1), **options)
         start = weights(train(model, optimizer, "llama", range(1)))
         duplicates = [copy.deepcopy(model), pickle.loads(pickle.dumps(model.unwrap()))]
         results = [weights(train(duplicate, sgd(duplicate), "llama", range(1))) for duplicate in duplicates]
@@ -102,8 +103,6 @@ def copies_train_apart():
         expected = weights(train(model, sgd(model), "llama", range(1)))
         for actual in results:
             assert_close(actual, expected, 1e-6, start)
-    with pytest.raises(ValueError, match="boosted already"):
-        booster.boost(duplicates[1])
     for plugin in ("ddp", "fsdp"):
         with pytest.raises(TypeError, match=r"can't be copied\. Copy it before boost"):
             copy.deepcopy(boosted(plugin, Net())[1])
@@ -111,3 +110,20 @@ def copies_train_apart():
 
 def test_a_copy_is_independent_or_refused():
     run_ranks(1, copies_train_apart)
+
+
+def test_a_copy_of_a_part_leaves_the_rest_behind():
+    outer = torch.nn.ModuleDict({"language_model": tiny()})
+    outer.lock = threading.Lock()
+    Booster(fused_loss=True).boost(outer)
+    batch = global_batch("llama", 0)
+    assert loss_of(copy.deepcopy(outer.language_model), batch) == loss_of(outer.language_model, batch)
+
+
+@pytest.mark.filterwarnings("ignore:fused_loss=True falls back")
+def test_a_merged_base_takes_a_second_adapter():
+    booster, batch = Booster(fused_loss=True, activation_checkpointing=True), global_batch("llama", 0)
+    first = booster.boost(booster.enable_lora(tiny(), lora_config=lora(init_lora_weights=False)))[0]
+    expected = loss_of(first, batch)
+    second = booster.boost(booster.enable_lora(first.unwrap().merge_and_unload(), lora_config=lora()))[0]
+    torch.testing.assert_close(loss_of(second, batch), expected)

@@ -33,8 +33,6 @@ class FSDPModel(DataParallelModel):
         self._records = [record for unit in self._units for record in sharded_parameters(unit)]
         names = {parameter: name for name, parameter in self._named.items()}
         self._root_index, *_ = [self._watch_unit(path, unit, names) for path, unit in units.items()]
-        replicated = {name: p for name, p in self._named.items() if not isinstance(p, DTensor)}
-        root.register_forward_pre_hook(functools.partial(self._watch_replicated, replicated))
         root.register_forward_hook(self._finish_forward)
         root.register_forward_hook(self._leave, always_call=True)
         if hasattr(root, "generate"):
@@ -73,9 +71,11 @@ class FSDPModel(DataParallelModel):
 
     def _watch_unit(self, path: str, unit: Any, names: dict[Any, str]) -> int:
         """Returns its index in the lockstep."""
-        slots = {names[getattr(*record.slot)]: record.slot for record in sharded_parameters(unit)}
+        own = [getattr(*record.slot) for record in sharded_parameters(unit)]
+        # Those that are kept whole count as the root's, gathered for good.
+        own += [parameter for parameter in names if unit is self.module and not isinstance(parameter, DTensor)]
         index = self._lockstep.add(path or "the start", unit)
-        unwatched = {name: slot for name, slot in slots.items() if self._named[name].is_floating_point()}
+        unwatched = [names[parameter] for parameter in own if parameter.is_floating_point() or parameter.is_complex()]
         unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
         unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
         unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
@@ -115,18 +115,13 @@ class FSDPModel(DataParallelModel):
             forget_pass(self.module)
             raise
 
-    def _watch_replicated(self, unwatched: dict[str, nn.Parameter], *_: Any) -> None:
-        for name in [name for name, parameter in unwatched.items() if parameter.requires_grad]:
-            self._watch_parameter(name, unwatched.pop(name))
-
-    def _watch_gathered(self, unwatched: dict[str, tuple[nn.Module, str]], *_: Any) -> None:
+    def _watch_gathered(self, unwatched: list[str], *_: Any) -> None:
         """Gradients arrive at the gathered parameters, which FSDP makes at a unit's first forward and then keeps."""
         for name in [name for name in unwatched if self._named[name].requires_grad]:
-            gathered = getattr(*unwatched[name])
-            if gathered.requires_grad:
+            if (gathered := self.module.get_parameter(name)).requires_grad:
                 self._gathered[name] = gathered
                 self._watch_parameter(name, gathered)
-                del unwatched[name]
+                unwatched.remove(name)
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
         if self._depth == 1:

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 from ..._compat import BatchNorm, finish_sharding, is_policy_object
 from ...accelerator import get_accelerator
-from ...checkpoint_io import CheckpointIO, TorchFSDPCheckpointIO
+from ...checkpoint_io import TorchFSDPCheckpointIO
 from ...cluster import require_launch
 from ...comm import rings
 from ...comm.config import FP8Config
@@ -35,6 +35,8 @@ class TorchFSDPPlugin(WrappingPlugin):
     `reshard_after_forward=False` keeps each unit gathered until its backward: less traffic, more memory.
     """
 
+    _checkpoint_io_class = TorchFSDPCheckpointIO
+
     def __init__(
         self,
         process_group: dist.ProcessGroup | tuple[dist.ProcessGroup, dist.ProcessGroup] | None = None,
@@ -52,7 +54,7 @@ class TorchFSDPPlugin(WrappingPlugin):
         reshard_after_forward: bool = True,
     ) -> None:
         require_launch(type(self).__name__)
-        self._mesh = options.make_mesh(process_group, sharding_strategy, shard_size)
+        self._named_mesh = options.make_mesh(process_group, sharding_strategy, shard_size)
         super().__init__(fp8_communication)
         is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or is_policy_object(auto_wrap_policy)
         if not is_policy or isinstance(auto_wrap_policy, type):
@@ -63,10 +65,7 @@ class TorchFSDPPlugin(WrappingPlugin):
         self._buffer_dtype = getattr(mixed_precision, "buffer_dtype", None)
         self._wrap_policy, self._ignored = auto_wrap_policy, list(ignored_modules or ())
         self._param_init_fn, self._sync_module_states = param_init_fn, sync_module_states
-        self._lockstep = Lockstep(self._mesh.peers)
-
-    def get_checkpoint_io(self) -> CheckpointIO:
-        return TorchFSDPCheckpointIO(self._mesh.whole_group)
+        self._lockstep = Lockstep(self._named_mesh.peers)
 
     def _wrap(self, model: nn.Module, optimizer: Any, context: Context) -> FSDPModel:
         if isinstance(optimizer, torch.optim.Adafactor | torch.optim.LBFGS):
@@ -76,12 +75,12 @@ class TorchFSDPPlugin(WrappingPlugin):
         if self._param_init_fn is not None:
             initialize_meta_modules(model, self._param_init_fn)
         self._shard(model, context)
-        wrapped = FSDPModel(model, self._mesh.peers, self._lockstep)
+        wrapped = FSDPModel(model, self._named_mesh.peers, self._lockstep)
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
         return wrapped
 
     def _shard(self, model: Any, context: Context) -> None:
-        mesh = self._mesh.device_mesh(*["replicate"] * (self._mesh.size("replicate") > 1), "shard")
+        mesh = self._named_mesh.device_mesh(*["replicate"] * (self._named_mesh.size("replicate") > 1), "shard")
         casts = self._precision.param_dtype is not None
         exact = [module for module in model.modules() if casts and getattr(module, "travels_exactly", False)]
         # As in FSDP1, batch norms stay out of a cast: their statistics must have their weights' dtype.
@@ -90,7 +89,7 @@ class TorchFSDPPlugin(WrappingPlugin):
         replicated = {parameter for module in (*self._ignored, *norms) for parameter in module.parameters()}
         # FSDP2 can't shard a scalar.
         replicated |= {parameter for parameter in model.parameters() if parameter.ndim == 0}
-        if self._mesh.size("shard") == 1:
+        if self._named_mesh.size("shard") == 1:
             # On one rank, FSDP2 mishandles a subclass that gathers several tensors, such as torchao's NF4Tensor.
             replicated |= {p for p in model.parameters() if hasattr(p, "fsdp_pre_all_gather") and not p.requires_grad}
         _require_one_trainable_dtype(context, [*units, model], replicated)
@@ -99,8 +98,8 @@ class TorchFSDPPlugin(WrappingPlugin):
 
         offloads = isinstance(self._offload, CPUOffloadPolicy)
         storage = torch.device("cpu") if offloads else get_accelerator().get_current_device()
-        placement = Placement(model, self._mesh.peers, context, broadcast_frozen=self._sync_module_states)
-        with placement.sharding(self._mesh.group("shard"), replicated, storage) as ignored:
+        placement = Placement(model, self._named_mesh.peers, context, broadcast_frozen=self._sync_module_states)
+        with placement.sharding(self._named_mesh.group("shard"), replicated, storage) as ignored:
             for unit in (*units, model):
                 fully_shard(
                     unit,
@@ -111,7 +110,7 @@ class TorchFSDPPlugin(WrappingPlugin):
                     offload_policy=self._offload,
                     ignored_params=ignored,
                 )
-                if context.fast_paths and rings.suits(self._mesh.group("shard")):
+                if context.fast_paths and rings.suits(self._named_mesh.group("shard")):
                     replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
         finish_sharding(model)
 
@@ -126,7 +125,7 @@ class TorchFSDPPlugin(WrappingPlugin):
             raise TypeError(
                 f"{type(model).__name__} has no forward(), which is where FSDP gathers its weights. Add one."
             )
-        if self._mesh.size("shard") > 1:
+        if self._named_mesh.size("shard") > 1:
             _warn_if_whole_on_device(model)
         return super()._before_transforms(model, context)
 
