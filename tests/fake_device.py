@@ -270,7 +270,7 @@ def join_fake_group(ranks):
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
 
     def keep_fake_group(self, group=None, channel="main"):
-        self.group, self._channel = group, channel
+        self.group, self._channel, self._gathered = group, channel, {}
         self.rank, self.size = 0, 1 if group is None else group.size()
 
     peers.Peers.__init__, peers.Peers.roll_call = keep_fake_group, lambda *_: None
