@@ -34,10 +34,6 @@ class Mesh:
         mesh._groups = {("shard",): shard, ("replicate",): replicate}
         return mesh
 
-    def __deepcopy__(self, _: Any) -> Self:
-        """A copy of a plugin runs on the same ranks."""
-        return self
-
     def size(self, *names: str) -> int:
         return self._own_block(names).size
 

@@ -1,6 +1,5 @@
 """The plugins' base classes. Every method has a default, so a new plugin overrides only what it changes."""
 
-import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -91,14 +90,16 @@ class DPPluginBase(Plugin):
     """A plugin under which each rank trains on its own part of the data."""
 
     _checkpoint_io_class: type[CheckpointIO] = CheckpointIO
+    _chosen_mesh: Mesh | None = None
 
     def __init__(self) -> None:
         require_launch(type(self).__name__)
         self.rank, self.world_size = self._named_mesh.rank(*DATA_PARALLEL), self._named_mesh.size(*DATA_PARALLEL)
 
-    @functools.cached_property
+    @property
     def _named_mesh(self) -> Mesh:
-        return Mesh()
+        # The default isn't kept: a plugin that holds a process group can't be copied or pickled.
+        return self._chosen_mesh or Mesh()
 
     def get_checkpoint_io(self) -> CheckpointIO:
         return self._checkpoint_io_class(self._named_mesh.whole_group)

@@ -54,7 +54,7 @@ class TorchFSDPPlugin(WrappingPlugin):
         reshard_after_forward: bool = True,
     ) -> None:
         require_launch(type(self).__name__)
-        self._named_mesh = options.make_mesh(process_group, sharding_strategy, shard_size)
+        self._chosen_mesh = options.make_mesh(process_group, sharding_strategy, shard_size)
         super().__init__(fp8_communication)
         is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or is_policy_object(auto_wrap_policy)
         if not is_policy or isinstance(auto_wrap_policy, type):
