@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 import colossal_lite
 from colossal_lite._compat import shardable_dtype
 from colossal_lite.accelerator import get_accelerator, native_dtypes
-from colossal_lite.data import steps
+from colossal_lite.data.steps import step_samples
 from colossal_lite.finetune import host_memory, launcher
 from colossal_lite.finetune.preparation import prepare
 from colossal_lite.finetune.settings import Settings
@@ -31,7 +31,7 @@ DTYPE = native_dtypes()[0]
 
 def samples_by_step(job):
     for step in range(job.steps):
-        indices = steps.step_samples(step, len(job.train), job.settings.batch_size, job.settings.seed)
+        indices = step_samples(step, len(job.train), job.settings.batch_size, job.settings.seed)
         yield [tuple(map(torch.from_numpy, job.train[index])) for index in indices]
 
 
