@@ -1,8 +1,12 @@
-"""What the user is told when their input is wrong, and how a process that has failed ends."""
+"""What the user is told when their input is wrong, and how a process ends."""
 
+import atexit
 import os
 import re
 import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,3 +37,17 @@ def exit_now(status: int) -> NoReturn:
         sys.stderr.flush()
     finally:
         os._exit(status)
+
+
+@atexit.register
+def _let_gloo_settle() -> None:
+    """Waits, for about 2 s at most, until no other thread is runnable.
+
+    gloo's workers free a collective's tensors after its caller has gone on, and outlive destroy_process_group().
+    One that is waiting for the GIL when the interpreter shuts down aborts the process.
+    """
+    for _ in range(200):
+        time.sleep(0.01)
+        with suppress(OSError):
+            if sum(b"State:\tR" in path.read_bytes() for path in Path("/proc/self/task").glob("*/status")) <= 1:
+                return

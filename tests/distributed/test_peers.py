@@ -1,5 +1,8 @@
 """Ranks agree, or fail together."""
 
+import subprocess
+import sys
+
 import pytest
 import torch.distributed as dist
 
@@ -38,3 +41,26 @@ def gathered_under_keys():
 def test_a_message_with_a_known_key_doesnt_travel_again():
     first, second = [("a", 0, 0), ("a", 0, 1)], [("b", 1, 0), ("b", 1, 1)]
     assert run_ranks(2, gathered_under_keys) == [[first, second, first]] * 2
+
+
+# As may happen on a busy host, gloo's worker still waits for the GIL, to free a tensor, when the script ends.
+ENDS_ON_A_COLLECTIVE = """
+import ctypes, os, sys, torch, torch.distributed as dist, colossal_lite
+colossal_lite.launch_from_torch()
+group, core = dist.group.WORLD, min(os.sched_getaffinity(0))
+for thread in map(int, os.listdir("/proc/self/task")):
+    os.sched_setaffinity(thread, {core})
+    if thread != os.getpid():
+        os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+sleep_with_the_gil = ctypes.PyDLL(None).usleep
+sys.setswitchinterval(10)
+for _ in range(20):
+    dist.all_reduce(torch.ones(1), group=group, async_op=True)
+sleep_with_the_gil(200_000)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduling classes")
+def test_a_script_that_ends_on_a_collective_isnt_aborted_at_exit():
+    result = subprocess.run([sys.executable, "-c", ENDS_ON_A_COLLECTIVE], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
