@@ -16,6 +16,7 @@ LAYERS = [
     ["", "booster"],
     ["data"],
     ["plugins"],
+    ["steps"],
     ["checkpoint_io"],
     ["transforms", "optim"],
     ["quantization"],

@@ -1,10 +1,13 @@
-"""One rank of one contender in throughput.py. All train the same adapter on the same samples, in the same order."""
+"""One rank of a contender in throughput.py or dpo.py. All train the same adapter on the same samples, in one order."""
 
+import functools
+import itertools
 import json
 import os
+import re
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -16,11 +19,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import colossal_lite
 from colossal_lite._compat import shardable_dtype
 from colossal_lite.accelerator import get_accelerator, native_dtypes
-from colossal_lite.data.steps import step_samples
 from colossal_lite.finetune import host_memory, launcher
 from colossal_lite.finetune.preparation import prepare
 from colossal_lite.finetune.settings import Settings
@@ -30,23 +33,24 @@ DTYPE = native_dtypes()[0]
 
 
 def samples_by_step(job):
-    for step in range(job.steps):
-        indices = step_samples(step, len(job.train), job.settings.batch_size, job.settings.seed)
-        yield [tuple(map(torch.from_numpy, job.train[index])) for index in indices]
+    """A pair's two samples follow each other."""
+    for places in itertools.islice(job.batches(), job.steps):
+        samples = [one for place in places for one in (job.train[place] if job.train.pairs else [job.train[place]])]
+        yield [(torch.tensor(sample["input_ids"]), torch.tensor(sample["labels"])) for sample in samples]
 
 
-def stock_model(settings):
+def stock_model(settings, dtype=DTYPE):
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=DTYPE,
+        bnb_4bit_compute_dtype=dtype,
         # Where FSDP shards only floats, the codes have to pass for those.
         bnb_4bit_quant_storage=torch.uint8 if shardable_dtype(torch.uint8) == torch.uint8 else DTYPE,
     )
     device = get_accelerator().get_current_device()
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        settings.model, dtype=DTYPE, quantization_config=nf4, device_map={"": device}
+        settings.model, dtype=dtype, quantization_config=nf4, device_map={"": device}
     )
     torch.manual_seed(settings.seed)
     config = LoraConfig(
@@ -115,46 +119,92 @@ def accelerate_peft(job):
     return own_loop(job, model, packed)
 
 
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_step_begin(self, *_, **__):
+        self.started = time.perf_counter()
+
+    def on_log(self, *_, logs, **__):
+        if "loss" in logs:
+            seconds = time.perf_counter() - self.started
+            self.steps.append({"loss": logs["loss"], "seconds": seconds, "ended": time.time()})
+
+
+def trainer_options(job, dtype=DTYPE):
+    return {
+        "output_dir": job.settings.output,
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.settings.batch_size // RANKS,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": job.settings.lr,
+        "lr_scheduler_type": "constant",
+        "max_length": None,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "use_cpu": get_accelerator().name == "cpu",
+        "ddp_find_unused_parameters": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
 def trl(job, padding_free):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
     rows = [{"input_ids": ids, "labels": labels} for samples in samples_by_step(job) for ids, labels in samples]
+    options = {"padding_free": padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    config, clock = SFTConfig(**trainer_options(job), **options, gradient_checkpointing=False), Clock()
+    inputs = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer, "callbacks": [clock]}
+    SFTTrainer(stock_model(job.settings), config, **inputs).train()
+    return clock.steps
+
+
+def trl_dpo(job, checkpointing):
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    # As text, in our chat format, which TRL tokenizes by itself.
+    samples, decode = [sample for step in samples_by_step(job) for sample in step], job.tokenizer.decode
+    texts = [(decode(ids[labels < 0]), decode(ids[labels >= 0])) for ids, labels in samples]
+    sides = zip(texts[::2], texts[1::2], strict=True)
+    rows = [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for (prompt, chosen), (_, rejected) in sides]
+    dtype = torch.float32 if job.settings.precision == "fp32" else DTYPE
+    model, clock = stock_model(job.settings, dtype), Clock()
+    adapter = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
+    config = DPOConfig(**trainer_options(job, dtype), beta=job.settings.beta, gradient_checkpointing=checkpointing)
+    inputs = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer, "callbacks": [clock]}
+    trainer = DPOTrainer(model, args=config, **inputs)
+    if dtype == torch.float32:  # On a quantized base, TRL rounds the adapter to bf16.
+        for weight, exact in adapter.items():
+            weight.data = exact
+    if checkpointing and get_accelerator().name == "cpu":
+        for register in (model.register_forward_pre_hook, model.register_forward_hook):
+            register(lambda *_: host_memory.return_freed_memory())
+    trainer.train()
+    return clock.steps
+
+
+def readme(job):
+    """The README's loop as it is printed, but for the data and the batch size."""
+    code = re.search(r"```py\n(.*?)```", (Path(__file__).parent.parent / "README.md").read_text(), re.DOTALL)[1]
+    code = code.replace('"train.jsonl"', repr(job.settings.data)).replace("colossal_lite.launch_from_torch()", "")
+    names = {"name": job.settings.model, "torch": torch, "LoraConfig": LoraConfig}
+    names |= {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "AutoTokenizer")}
     steps = []
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            self.started = time.perf_counter()
+    def after_step(*_):
+        loss, now = names["loss"].item(), time.time()
+        steps.append({"loss": loss, "seconds": now - steps[-1]["ended"] if steps else 0, "ended": now})
+        if len(steps) == job.steps:
+            raise StopIteration
 
-        def on_log(self, *_, logs, **__):
-            if "loss" in logs:
-                steps.append(
-                    {"loss": logs["loss"], "seconds": time.perf_counter() - self.started, "ended": time.time()}
-                )
-
-    config = SFTConfig(
-        job.settings.output,
-        max_steps=job.steps,
-        per_device_train_batch_size=job.settings.batch_size // RANKS,
-        train_sampling_strategy="sequential",
-        learning_rate=job.settings.lr,
-        lr_scheduler_type="constant",
-        padding_free=padding_free,
-        max_length=None,
-        gradient_checkpointing=False,
-        bf16=torch.bfloat16 == DTYPE,
-        fp16=torch.float16 == DTYPE,
-        use_cpu=get_accelerator().name == "cpu",
-        ddp_find_unused_parameters=False,
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        dataset_kwargs={"skip_prepare_dataset": True},
-    )
-    dataset = Dataset.from_list(rows)
-    SFTTrainer(
-        stock_model(job.settings), config, train_dataset=dataset, processing_class=job.tokenizer, callbacks=[Clock()]
-    ).train()
+    torch.manual_seed(job.settings.seed)
+    with register_optimizer_step_post_hook(after_step), suppress(StopIteration):
+        exec(re.sub(r"batch_size=\d+", f"batch_size={job.settings.batch_size}", code), names)
     return steps
 
 
@@ -206,7 +256,10 @@ def finetune(settings):
     metrics = Path(settings.output, "metrics.jsonl")
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     first_ended = metrics.stat().st_mtime - sum(step["seconds"] for step in steps[1:])
-    return [step | {"ended": first_ended} for step in steps]
+    # DPO scores all the pairs with its reference beforehand. Each step bears its share, warm-up and all.
+    summary = json.loads(Path(settings.output, "summary.json").read_text())
+    rate = summary.get("reference_seconds", 0) / summary["tokens"]
+    return [step | {"ended": first_ended, "seconds": step["seconds"] + rate * step["tokens"]} for step in steps]
 
 
 OURS = {"finetune": {}, "finetune --memory lean": {"memory": "lean"}, "finetune --compile": {"compile": True}}
@@ -217,6 +270,9 @@ OTHERS = {
     "TRL, padded": lambda job: trl(job, padding_free=False),
     "accelerate + peft, no padding": accelerate_peft,
     "matrix products alone": limit,
+    "the README's loop": readme,
+    "TRL DPO": functools.partial(trl_dpo, checkpointing=False),
+    "TRL DPO, gradient checkpointing": functools.partial(trl_dpo, checkpointing=True),
 }
 
 if __name__ == "__main__":
@@ -227,7 +283,8 @@ if __name__ == "__main__":
     else:
         colossal_lite.launch_from_torch(verbose=False)
         job = prepare(settings, RANKS)
-        host_memory.bound_kernel_caches(job, RANKS)
+        if OTHERS[name] is not readme:
+            host_memory.bound_kernel_caches(job, RANKS)
         steps = OTHERS[name](job)
         for step, samples in zip(steps, samples_by_step(job), strict=True):
             step["tokens"] = sum(len(ids) for ids, _ in samples)

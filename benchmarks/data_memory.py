@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from colossal_lite.data.samples import load_samples, load_tokenizer
+from colossal_lite.data.samples import load_tokenizer, read_samples
 
 
 def megabytes(name: str) -> float:
@@ -32,7 +32,7 @@ def main() -> None:
             file.writelines(line + "\n" for line in itertools.islice(lines, args.records))
         Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
         before, start = megabytes("VmRSS"), time.process_time()
-        samples = load_samples(str(path), tokenizer, max_length=2048)
+        samples = read_samples(str(path), tokenizer, max_length=2048)
         seconds, growth = time.process_time() - start, megabytes("VmHWM") - before
         tokens = samples.counts["tokens"]
         print(f"file: {len(samples):,} records, {path.stat().st_size / 1e6:.0f} MB")

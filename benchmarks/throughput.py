@@ -22,6 +22,7 @@ CONTENDERS = [
     "TRL, no padding",
     "accelerate + peft, no padding",
     "finetune",
+    "the README's loop",
     "finetune --memory lean",
     "matrix products alone",
 ]
@@ -51,6 +52,7 @@ def measure(name, rank_count, **options):
     first, *steps = results[0]["steps"]
     return {
         "speed": sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps),
+        "steps_a_second": len(steps) / sum(step["seconds"] for step in steps),
         "memory": max(result["gpu_peak"] or result["peak_private"] for result in results) / 1e9,
         "start": first["ended"] - results[0]["launched"],
         "losses": [step["loss"] for step in (first, *steps)],
@@ -61,7 +63,7 @@ def plot(results, path):
     import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True, layout="constrained")
-    colours = ["#2563eb" if name.startswith("finetune") else "#9ca3af" for name in results]
+    colours = ["#2563eb" if name.startswith(("finetune", "the README")) else "#9ca3af" for name in results]
     for panel, key, title in zip(panels, ("speed", "memory"), ("tokens/s", "peak memory a rank, GB"), strict=True):
         values = [statistics.median(run[key] for run in runs) for runs in results.values()]
         values = [

@@ -140,6 +140,12 @@ def forward_communicates(ddp: DistributedDataParallel, has_reduced: bool) -> boo
     return reorders or ddp.will_sync_module_buffers()
 
 
+def forget_forward(ddp: DistributedDataParallel) -> None:
+    """DDP no longer waits for a backward, and starts anew as after it was built."""
+    ddp.reducer._reset_state()
+    ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
+
+
 def collective_count(group: Any) -> int:
     """How many this rank has started in `group`. gloo counts sends and receives too, and some backends nothing."""
     try:
@@ -195,6 +201,11 @@ def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:
 
 def is_gathered(unit: nn.Module) -> bool:
     return all(group.is_unsharded for group in _parameter_groups(unit))
+
+
+def start_as_root(root: Any) -> None:
+    """FSDP takes the first unit that it sees running for the root."""
+    root._get_fsdp_state()._lazy_init()
 
 
 def prepare_backward(unit: Any, gradient: Tensor) -> None:

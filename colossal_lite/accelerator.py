@@ -7,6 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import psutil
 import torch
 
 from .errors import UserError
@@ -55,6 +56,13 @@ def native_dtypes() -> list[torch.dtype]:
         has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
         return [torch.bfloat16] * has_bf16 + [torch.float32]
     return [torch.bfloat16] * torch.cuda.is_bf16_supported(including_emulation=False) + [torch.float16, torch.float32]
+
+
+def free_memory(ranks_sharing: int) -> int:
+    """The bytes that this rank could still take. `ranks_sharing` may be on its host."""
+    if get_accelerator().name == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return psutil.virtual_memory().available // ranks_sharing
 
 
 def driver_version() -> str | None:

@@ -4,11 +4,12 @@ import contextvars
 import functools
 import gc
 import inspect
+import operator
 import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -30,6 +31,7 @@ from .plugins.placement import Placement
 from .plugins.several_optimizers import JoinedOptimizers, members_of
 from .quantization.config import BnbQuantizationConfig, default_quantization
 from .quantization.convert import adopt_bitsandbytes_layers, check_config
+from .steps.runner import LossFunction, StepRunner
 from .transforms.context import Context, configuring
 from .transforms.order import apply_transforms
 from .transforms.packing_trial import takes_packed_rows
@@ -109,6 +111,7 @@ class Booster:
             raise ValueError(f"{type(plugin).__name__} supports only {supported}.")
         self._options: dict[str, Any] = {"activation_checkpointing": activation_checkpointing, "fused_loss": fused_loss}
         self._options |= {"compile": compile, "fast_paths": fast_paths, "mixed_precision": self._precision}
+        self._unseeded_calls = 0
         owns_checkpoints = self._plugin.control_checkpoint_io()
         self.checkpoint_io = self._plugin.get_checkpoint_io() if owns_checkpoints else GeneralCheckpointIO()
 
@@ -191,6 +194,52 @@ class Booster:
         if isinstance(criterion, nn.Module):
             criterion.to(get_accelerator().get_current_device())
         return wrapped, stepping, criterion, dataloader, lr_scheduler
+
+    def forward_backward(
+        self,
+        model: nn.Module,
+        items: Iterable[Any],
+        optimizer: OptimizerWrapper | Sequence[OptimizerWrapper],
+        loss_fn: LossFunction | None = None,
+        *,
+        micro_tokens: int = 2048,
+    ) -> Tensor:
+        """Adds a whole step's gradients, and returns its loss. Every rank passes the same items.
+
+        An item is a mapping with `input_ids` and unshifted `labels`, or a list of those. The loss is the mean over all
+        labelled tokens, or else the sum of `loss_fn(item, log_probs)`. A rank takes `micro_tokens` at once.
+        """
+        runner = self._step_runner("forward_backward", model)
+        if not torch.is_grad_enabled() or not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError("forward_backward() needs gradients, which are off. To score items, call log_probs().")
+        if not all(isinstance(member, Optimizer) for member in _listed(optimizer)):
+            raise TypeError(f"forward_backward() takes the optimizer third, got {type(optimizer).__name__}.")
+        backward = functools.partial(self.backward, optimizer=optimizer)
+        no_sync: Any = functools.partial(self.no_sync, model, optimizer)
+        no_sync = no_sync if self._plugin.support_no_sync() else nullcontext
+        return runner.forward_backward(items, loss_fn, micro_tokens, backward, no_sync)
+
+    def log_probs(self, model: nn.Module, items: Iterable[Any], *, micro_tokens: int = 2048) -> list[Any]:
+        """For each item, what `forward_backward` gives `loss_fn`: on every rank, with no gradients and no dropout."""
+        return self._step_runner("log_probs", model).log_probs(items, micro_tokens)
+
+    def generate(
+        self, model: nn.Module, prompts: Iterable[Any], *, seed: int | None = None, **options: Any
+    ) -> list[list[int]]:
+        """Each prompt's new token ids, on every rank. Every rank passes the same prompts. `options` are transformers'.
+
+        A draw depends on `seed` and on the prompt's place in the list alone. With no seed, each call takes a new one.
+        """
+        if seed is None:
+            # Not drawn from torch's generator, which has to be left as training needs it.
+            self._unseeded_calls += 1
+            seed = hash((torch.initial_seed(), self._unseeded_calls))
+        return self._step_runner("generate", model).generate(prompts, operator.index(seed), options)
+
+    def _step_runner(self, call: str, model: nn.Module) -> StepRunner:
+        if not isinstance(model, ModelWrapper):
+            raise TypeError(f"{call}() takes the model that boost() returned, got {type(model).__name__}.")
+        return self._plugin._step_runner(model)
 
     def backward(self, loss: Tensor, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Takes the optimizers that the loss feeds. One of a list that went through `boost` stands for them all."""

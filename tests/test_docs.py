@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -8,10 +9,11 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.models import assert_close, tiny
 from tests.ranks import run_unlaunched
+from tests.tokenizer import tiny_tokenizer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [str(page.relative_to(ROOT)) for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])]
@@ -39,14 +41,16 @@ def test_samples_run(page, tmp_path):
 
 def readme_loop_under_each_plugin(folder):
     os.chdir(folder)
-    tiny().save_pretrained("base")
+    tiny(vocab_size=264).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
     (loop,) = (match[2] for match in FENCED.finditer((ROOT / "README.md").read_text()) if match[1] == "py")
-    dataset = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 60, (16, 6))]
+    records = ({"prompt": f"Double {7**n}.", "completion": str(2 * 7**n)} for n in range(40))
+    Path("train.jsonl").write_text("\n".join(map(json.dumps, records)))
     names = {"torch": torch, "LoraConfig": LoraConfig, "AutoModelForCausalLM": AutoModelForCausalLM}
     for plugin in ("FSDPQLoRAPlugin", "TorchDDPPlugin", "TorchFSDPPlugin"):
         torch.manual_seed(0)
         swapped = loop.replace("FSDPQLoRAPlugin", plugin).replace('"adapter"', repr(plugin))
-        exec(swapped, names | {"name": "base", "dataset": dataset})
+        exec(swapped, names | {"name": "base", "AutoTokenizer": AutoTokenizer})
         torch.distributed.destroy_process_group()
 
 

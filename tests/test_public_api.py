@@ -15,6 +15,7 @@ EXPORTS = {
     "checkpoint_io": "CheckpointIO GeneralCheckpointIO "
     "TorchDDPCheckpointIO TorchFSDPCheckpointIO FSDPQLoRACheckpointIO",
     "cluster": "DistCoordinator",
+    "data": "StepLoader load_samples",
     "interface": "ModelWrapper OptimizerWrapper",
     "optim": "Adam Adam8bit Adam32bit AdamW8bit AnalysisAdam",
     "plugins": "DPPluginBase FSDPQLoRAPlugin Plugin TorchDDPPlugin TorchFSDPPlugin",
@@ -129,6 +130,9 @@ CALLS = {
     "testing.parameterize": "argument, values",
     "testing.rerun_if_address_is_in_use": "",
     "testing.free_port": "",
+    "data.load_samples": "source, tokenizer, max_length=2048, *, pairs=False, split=None, prompt_field=None, "
+    "response_field=None, context_fields=(), now=None",
+    "data.StepLoader": "samples, batch_size, *, shuffle=False, seed=0, drop_last=False",
 }
 
 
@@ -137,6 +141,9 @@ METHODS = {
     | {
         "boost": FIVE,
         "backward": "loss, optimizer",
+        "forward_backward": "model, items, optimizer, loss_fn=None, *, micro_tokens=2048",
+        "log_probs": "model, items, *, micro_tokens=2048",
+        "generate": "model, prompts, *, seed=None, **options",
         "takes_packed_rows": "model, max_tokens",
         "clip_grad_by_norm": "optimizer, max_norm, norm_type=2.0, error_if_nonfinite=False",
         "no_sync": "model=None, optimizer=None",
@@ -145,6 +152,7 @@ METHODS = {
     "checkpoint_io.CheckpointIO": SAVING,
     "checkpoint_io.GeneralCheckpointIO": SAVING,
     **{f"checkpoint_io.{name}CheckpointIO": SAVING for name in ("TorchDDP", "TorchFSDP", "FSDPQLoRA")},
+    "data.StepLoader": {"set_epoch": "epoch", "state_dict": "", "load_state_dict": "state"},
     "plugins.Plugin": PLUGIN,
     "plugins.DPPluginBase": DP_PLUGIN,
     "plugins.TorchDDPPlugin": DP_PLUGIN,

@@ -43,7 +43,7 @@ class TrainingState:
         peers: Peers,
     ) -> None:
         if loader is not None and not hasattr(loader, "load_state_dict"):
-            raise TypeError("This dataloader can't save its place. Make it with booster.plugin.prepare_dataloader().")
+            raise TypeError("This dataloader can't save its place. Use a StepLoader, or plugin.prepare_dataloader().")
         self.models = {name: state.model for name, state in models.items()}
         self._schedulers, self._loader, self._peers = dict(sorted(schedulers.items())), loader, peers
         # Sorted, as the ranks have to take them in one order.

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -27,6 +27,7 @@ def inspect(
         list[str] | None, typer.Option(help="A further field that goes into the prompt. May be repeated.")
     ] = None,
     split: Annotated[str | None, typer.Option(help="The split of a folder or data set; train by default.")] = None,
+    objective: Annotated[Literal["sft", "dpo"], typer.Option(help="dpo reads preference pairs.")] = "sft",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="With --model: run the code that comes with its tokenizer.")
     ] = False,
@@ -42,7 +43,8 @@ def inspect(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8" if as_json else None, errors="backslashreplace")
 
-    records = Records(data, prompt_field, response_field, split, context_fields=context_field or ())
+    contexts, pairs = context_field or (), objective == "dpo"
+    records = Records(data, prompt_field, response_field, split, context_fields=contexts, pairs=pairs)
     if as_json:
         for _, record in records:
             print(_UNESCAPED.sub(lambda match: f"\\u{ord(match.group()):04x}", json.dumps(record, ensure_ascii=False)))

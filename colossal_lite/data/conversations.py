@@ -2,31 +2,35 @@
 
 from typing import Any
 
-from .entries import Account, Entry
-from .layouts import REJECTED, USUAL_ANSWERS, Layout
+from .entries import Account, Entry, Unusable
+from .flags import as_flag
+from .layouts import CHOSEN, REJECTED, USUAL_ANSWERS, Layout
 from .messages import Message, as_context, as_messages, holds_messages, is_message, last_role, said, words
 from .parts import is_part
-from .preferences import as_transcript, has_rejected, take_preferred
+from .preferences import as_transcript, has_rejected, take_preferred, take_rejected
 from .values import as_text, is_blank, unpacked
 
 
 class Conversation:
-    """Takes the record's chat, or its prompt and its answer. An answer that the user has `named` is never replaced."""
+    """Takes the record's chat, or its prompt and its answer. An answer that the user has `named` is never replaced.
 
-    def __init__(self, record: Entry, layout: Layout, *, named: bool) -> None:
+    `side` is "chosen" or "rejected" if the record is read as a pair.
+    """
+
+    def __init__(self, record: Entry, layout: Layout, *, named: bool, side: str | None = None) -> None:
         self._record, self._layout, self._account = record, layout, record.account
-        self._has_turns = False
+        self._has_turns, self._side = False, side
         self.is_ranked = False
         if layout.chat is not None:
             given = as_messages(record.pop(layout.chat), layout.chat, self._account)
         else:
             given = [] if layout.prompt is None else self._turns(layout.prompt, record.pop(layout.prompt), "user")
-        answer = self._answer(given, named)
+        answer = self._rejected(given) if side == "rejected" else self._answer(given, named)
         self.is_ranked = self.is_ranked or has_rejected(record)
         # The message that further fields of the prompt are added to, if it isn't the user's first.
         self.prompt = given[-1] if given and layout.chat is None and not _has_prompt(answer) else None
         self.messages = given if answer is None else self._joined(given, answer)
-        if self.is_ranked:
+        if self.is_ranked and side is None:
             self._account.remark("In {} with several answers, only the preferred one is trained on")
             if answer is None or _has_prompt(answer):
                 self._leave_out_what_both_share()
@@ -54,24 +58,37 @@ class Conversation:
             response = record.find(*USUAL_ANSWERS) if is_answer else None
         needed = response is None and (is_asking or self._layout.chat is None)
         if not named and record.left.keys() - {response} and (best := take_preferred(record, needed=needed)):
-            self.is_ranked = True
-            name, value = best
-            answer = self._turns(name, as_transcript(value), "assistant")
-            if not given and not _has_prompt(answer):
-                raise ValueError(f"found no prompt for {name!r}. Name it with --prompt-field")
-            return answer
+            return self._ranked(given, *best)
         if response is None:
             return [] if needed and (self._layout.chat is None or has_rejected(record)) else None
         # After a plain prompt, an answer that spells out messages is what the model should write.
         packed = self._has_turns or is_asking or has_rejected(record)
         return self._turns(response, record.pop(response), "assistant", may_be_packed=packed)
 
+    def _rejected(self, given: list[Message]) -> list[Message]:
+        if worst := take_rejected(self._record):
+            self._record.take(*CHOSEN)  # A "No" would be read as a flag next.
+            return self._ranked(given, *worst)
+        if self._record.has(*REJECTED) and as_flag(self._record.peek(*REJECTED)) is None:
+            raise Unusable("with no rejected answer")
+        raise ValueError(
+            "--objective dpo needs a preferred and a rejected answer in each record, and found no rejected one. "
+            "Store the two as 'chosen' and 'rejected'"
+        )
+
+    def _ranked(self, given: list[Message], name: str, value: Any) -> list[Message]:
+        self.is_ranked = True
+        answer = self._turns(name, as_transcript(value), "assistant")
+        if not given and not _has_prompt(answer):
+            raise ValueError(f"found no prompt for {name!r}. Name it with --prompt-field")
+        return answer
+
     def _joined(self, given: list[Message], answer: list[Message]) -> list[Message]:
         asked, whole = words(given), words(answer)
         is_finished = self._layout.chat is not None and last_role(given) == "assistant"
         if is_finished and not (whole[: len(asked)] == asked != whole):
             given.pop()
-            if [asked.pop()] != whole[-1:]:
+            if [asked.pop()] != whole[-1:] and self._side != "rejected":
                 self._account.remark("In {}, the preferred answer takes the place of the chat's last one")
         # The answer's field may hold the whole chat, prompt and all.
         if _has_prompt(answer) and asked and (whole[: len(asked)] == asked or (len(asked) == 1 and asked[0] in whole)):

@@ -42,7 +42,7 @@ class Entry:
 
     def __init__(self, item: dict[Any, Any], path: str, account: Account) -> None:
         self.left = {str(name): value for name, value in item.items() if value is not None}
-        self.path, self.account = path, account
+        self.path, self.account, self._item = path, account, item
         self._spellings = {fold(name): name for name in self.left}
         self._has_twins = len(self._spellings) < len(self.left)
 
@@ -58,6 +58,10 @@ class Entry:
 
     def path_of(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path else name
+
+    def has(self, *wanted: str) -> bool:
+        """Whether one of these fields was there at all, if only as a null."""
+        return any(fold(str(name)) in _folded(wanted) for name in self._item)
 
     def find(self, *wanted: str) -> str | None:
         """The spelling of the first of these fields that is still here."""

@@ -1,4 +1,4 @@
-"""Among a record's several answers, the one that it prefers."""
+"""Among a record's several answers, the one that it prefers, and the one that it rejects."""
 
 import re
 from typing import Any
@@ -27,8 +27,7 @@ def _are_verdicts(chosen: Any, rejected: Any) -> bool:
 
 def take_preferred(record: Entry, *, needed: bool) -> tuple[str, Any] | None:
     """The best answer's field and value. It is `needed` where the record has no other answer."""
-    numbered = {match[1]: name for name in record.left if (match := NUMBERED.fullmatch(fold(name)))}
-    if needed and len(numbered) > 1:
+    if needed and len(numbered := _numbered(record)) > 1:
         name = _pointed_at(record, numbered)
         return name, record.pop(name)
     if (chosen := record.find(*CHOSEN)) and not is_blank(record.left[chosen]):
@@ -41,6 +40,23 @@ def take_preferred(record: Entry, *, needed: bool) -> tuple[str, Any] | None:
     if needed and (several := record.find(*CANDIDATES)) and not is_blank(record.left[several]):
         return several, _best(record, several)
     return None
+
+
+def take_rejected(record: Entry) -> tuple[str, Any] | None:
+    """The worst answer's field and value."""
+    if has_rejected(record):
+        name = str(record.find(*REJECTED))
+        return name, record.pop(name)
+    if len(numbered := _numbered(record)) == 2:
+        (name,) = set(numbered.values()) - {_pointed_at(record, numbered)}
+        return name, record.pop(name)
+    if (several := record.find(*CANDIDATES)) and isinstance(unpacked(record.left[several]), list):
+        return several, _best(record, several, worst=True)
+    return None
+
+
+def _numbered(record: Entry) -> dict[str, str]:
+    return {match[1]: name for name in record.left if (match := NUMBERED.fullmatch(fold(name)))}
 
 
 def as_transcript(value: Any) -> Any:
@@ -79,7 +95,7 @@ def _pointed_at(record: Entry, answers: dict[str, str]) -> str:
     return best
 
 
-def _best(record: Entry, name: str) -> Any:
+def _best(record: Entry, name: str, worst: bool = False) -> Any:
     items = unpacked(record.pop(name))
     if isinstance(items, dict) and isinstance(items.get("text"), list):  # SQuAD's are all right.
         with Entry(items, name, record.account) as spans:
@@ -91,9 +107,9 @@ def _best(record: Entry, name: str) -> Any:
     if not all(isinstance(item, dict) for item in items):
         scores = unpacked(record.take("scores", "rewards", "ratings"))
         scores = scores if isinstance(scores, list) and len(scores) == len(items) else [None] * len(items)
-        return items[_highest(list(map(as_number, scores)), name)]
+        return items[_highest(list(map(as_number, scores)), name, worst)]
     merits = [_merit(Entry(item, "", record.account)) for item in items]
-    with Entry(items[_highest(merits, name)], f"{name}[]", record.account) as best:
+    with Entry(items[_highest(merits, name, worst)], f"{name}[]", record.account) as best:
         best.take("preference_label", "rank", *_SCORES)
         if (answer := best.take(*ANSWERS, "text", "content")) is None:
             raise _undecided([name])
@@ -107,8 +123,8 @@ def _merit(candidate: Entry) -> float | None:
     return as_number(candidate.peek(*_SCORES)) if rank is None else -rank
 
 
-def _highest(merits: list[float | None], name: str) -> int:
+def _highest(merits: list[float | None], name: str, worst: bool) -> int:
     known = [merit for merit in merits if merit is not None]
     if len(merits) > 1 and len(known) < len(merits):
         raise _undecided([name])
-    return known.index(max(known)) if known else 0
+    return known.index(min(known) if worst else max(known)) if known else 0

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .entries import Account, Unusable
 from .flags import as_flag, as_label
 from .layouts import Fields, fold, listed
 from .notes import Notes
+from .pairs import SIDES, paired
 from .rows import Record, Row, is_answer, lone_answer
 from .shapes import unwrapped
 from .sources import Source, Table
@@ -29,7 +30,7 @@ class Records:
     """Iterates once over (place, record), and keeps count of what it left out.
 
     All of the sources are read, in order. `context_fields` go into the prompt. `exclude` is a folder that is passed
-    over inside a folder of data.
+    over inside a folder of data. With `pairs`, each record is a preference pair.
     """
 
     def __init__(
@@ -41,10 +42,11 @@ class Records:
         *,
         context_fields: Sequence[str] = (),
         exclude: Path | None = None,
+        pairs: bool = False,
     ) -> None:
         names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)] or [""]
         self.name = " + ".join(names)
-        self.notes = Notes()
+        self.notes, self.pairs = Notes(), pairs
         self.read = 0
         self.layouts: Counter[tuple[str, ...]] = Counter()  # The fields that were used.
         self.formats: dict[str, None] = {}
@@ -95,7 +97,7 @@ class Records:
                     self.read += 1
                     if record := self._record(value, whole_place := f"{name}, {place}" if name else place, survey):
                         yield whole_place, record
-                self._count_unused(wrapper)
+                self._count_unused(wrapper.unused)
         except ValueError as error:
             raise UserError(f"{self.where(f'{name}, {place}' if name else place)}: {error}.") from None
         except MemoryError:
@@ -107,33 +109,43 @@ class Records:
             notes.say("It holds no records.")
 
     def _record(self, value: Any, place: str, survey: "_Survey") -> Record | None:
-        account = Account()
+        accounts = {side: Account() for side in (SIDES if self.pairs else [None])}
+        used: dict[str, None] = {}
         try:
-            row = Row(value, self._fields, account)
-            for name in row.values if self._missing else ():
-                self._missing.pop(fold(name), None)
-            with row.fields:
-                try:
-                    record = row.record(
-                        label_is_flag=survey.is_flag(row.fields.peek("label")) if row.turns else False,
-                        answer_is_text=bool(row.layout.chat and lone_answer(row.turns)) and survey.has_no_prompts,
-                    )
-                finally:
-                    filled = (name for name, item in row.values.items() if item is not None)
-                    self.layouts[tuple(name for name in filled if name not in row.fields.left)] += 1
+            records = [self._side(value, side, account, survey, used) for side, account in accounts.items()]
+            record = paired(*records) if self.pairs else records[0]
         except Unusable as reason:
             self.notes.drop(str(reason), place)
             return None
         finally:
-            self._count_unused(account)
-        if row.layout.text is not None and self._fields.response is not None:
-            self.notes.say(f"With no --prompt-field, {row.layout.text!r} is trained on as plain text.")
-        for remark in account.remarks:
+            if used:
+                self.layouts[tuple(used)] += 1
+            unused = {name: None for account in accounts.values() for name in account.unused}
+            self._count_unused(name for name in unused if not (self.pairs and name in used))
+        for remark in {remark: None for account in accounts.values() for remark in account.remarks}:
             self.notes.count(remark, place)
         return record
 
-    def _count_unused(self, account: Account) -> None:
-        for name in account.unused:
+    def _side(self, value: Any, side: str | None, account: Account, survey: "_Survey", used: dict[str, None]) -> Record:
+        """Adds the fields that it reads to `used`."""
+        row = Row(value, self._fields, account, side)
+        for name in row.values if self._missing else ():
+            self._missing.pop(fold(name), None)
+        with row.fields:
+            try:
+                is_lone_answer = bool(not side and row.layout.chat and lone_answer(row.turns))
+                record = row.record(
+                    label_is_flag=survey.is_flag(row.fields.peek("label")) if row.turns else False,
+                    answer_is_text=is_lone_answer and survey.has_no_prompts,
+                )
+            finally:
+                used |= {n: None for n, item in row.values.items() if item is not None and n not in row.fields.left}
+        if row.layout.text is not None and self._fields.response is not None:
+            self.notes.say(f"With no --prompt-field, {row.layout.text!r} is trained on as plain text.")
+        return record
+
+    def _count_unused(self, names: Iterable[str]) -> None:
+        for name in names:
             if name in self._unused or len(self._unused) <= _UNUSED_NAMED:
                 self._unused[name] += 1
 

@@ -5,6 +5,7 @@ import json
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from .pairs import SIDES, sides
 from .records import Record, Records, is_answer
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def describe_records(records: Records) -> str:
     for _, record in records:
         first = first or record
     facts = [*_source_facts(records), ("Tokens", "give --model to count them")]
-    return _page(facts, records.notes.sentences(), "First record", _record_parts(first))
+    return _page(facts, records.notes.sentences(), "record", list(map(_record_parts, sides(first))))
 
 
 def describe_samples(records: Records, samples: "Samples", tokenizer: Any) -> str:
@@ -32,16 +33,19 @@ def describe_samples(records: Records, samples: "Samples", tokenizer: Any) -> st
     spread = ", ".join(f"{name} {lengths[round(share * (len(lengths) - 1))]:,}" for name, share in marks.items())
     facts = [
         *_source_facts(records),
-        ("Samples", f"{counts['samples']:,} ({counts['truncated']:,} cut short)"),
+        ("Pairs" if samples.pairs else "Samples", f"{counts['samples']:,} ({counts['truncated']:,} cut short)"),
         ("Tokens", f"{counts['tokens']:,}, of which {counts['trained_tokens']:,} are trained on"),
         ("Lengths", spread),
         ("Template", "the tokenizer's" if tokenizer.chat_template else "none: prompt, newline, answer, end token"),
     ]
-    ids, labels = samples[0]
-    runs = itertools.groupby(zip(ids.tolist(), (labels >= 0).tolist(), strict=True), key=lambda pair: pair[1])
+    first = samples[0] if samples.pairs else [samples[0]]
+    return _page(facts, samples.notes, "sample", [_sample_parts(sample, tokenizer) for sample in first])
+
+
+def _sample_parts(sample: dict[str, list[int]], tokenizer: Any) -> Parts:
+    runs = itertools.groupby(zip(sample["input_ids"], sample["labels"], strict=True), key=lambda pair: pair[1] >= 0)
     shown = itertools.islice(runs, _PARTS + 1)
-    parts = [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in shown]
-    return _page(facts, samples.notes, "First sample", parts)
+    return [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in shown]
 
 
 def _source_facts(records: Records) -> list[tuple[str, str]]:
@@ -77,12 +81,12 @@ def _shortened(text: str) -> str:
     return f"{text[:half]} [... {len(text) - _PART_CHARS:,} characters not shown ...] {text[-half:]}"
 
 
-def _page(facts: list[tuple[str, str]], notes: list[str], title: str, parts: Parts) -> str:
+def _page(facts: list[tuple[str, str]], notes: list[str], unit: str, examples: list[Parts]) -> str:
+    """`examples` has one, or a pair's two sides."""
     lines = [f"{name:<10}{value}" for name, value in facts] + [f"{'Note':<10}{note}" for note in notes]
-    sample = "".join(
-        _OPEN + _shortened(text) + _CLOSE if trained else _shortened(text) for text, trained in parts[:_PARTS]
-    )
-    sample += "\n[... later turns not shown ...]" * (len(parts) > _PARTS)
-    return "\n".join(
-        [*lines, "", f"{title}, with the trained part in {_OPEN} {_CLOSE}:", textwrap.indent(sample, "  ")]
-    )
+    titles = [unit] if len(examples) == 1 else [f"pair's {side} side" for side in SIDES]
+    for title, parts in zip(titles, examples, strict=True):
+        shown = (_OPEN + _shortened(text) + _CLOSE if trained else _shortened(text) for text, trained in parts[:_PARTS])
+        sample = "".join(shown) + "\n[... later turns not shown ...]" * (len(parts) > _PARTS)
+        lines += ["", f"First {title}, with the trained part in {_OPEN} {_CLOSE}:", textwrap.indent(sample, "  ")]
+    return "\n".join(lines)

@@ -8,6 +8,7 @@ from .entries import Account, Entry, Unusable
 from .flags import obey_record_flags
 from .layouts import Fields, Layout
 from .messages import Message
+from .pairs import continued_text
 from .shapes import shaped
 from .surroundings import surrounded
 from .text import MAX_RECORD_CHARS, TOO_LARGE
@@ -24,8 +25,16 @@ def is_answer(message: Message) -> bool:
 class Row:
     """Methods raise ValueError with a cause, or Unusable. Leaving `fields` as a `with` block names the unused ones."""
 
-    def __init__(self, value: Any, options: Fields, account: Account) -> None:
+    def __init__(self, value: Any, options: Fields, account: Account, side: str | None = None) -> None:
         self.values, self.layout = shaped(value, options, account)
+        if side and (name := continued_text(self.values, self.layout, side)):
+            account.remark("In {} with no prompt, the two answers are plain text, and their common start is the prompt")
+            self.layout = Layout(text=name)
+        elif side and self.layout.text is not None:
+            raise ValueError(
+                "--objective dpo needs a prompt with a preferred and a rejected answer, but this record is plain "
+                "text. Store them as 'prompt', 'chosen' and 'rejected'"
+            )
         self.fields = Entry(self.values, "", account)
         self._account = account
         self._named = self._take_named(options.contexts, self.layout)
@@ -38,7 +47,7 @@ class Row:
                     "Name the prompt and the answer with --prompt-field and --response-field"
                 )
         else:
-            self._conversation = Conversation(self.fields, self.layout, named=options.response is not None)
+            self._conversation = Conversation(self.fields, self.layout, named=options.response is not None, side=side)
 
     @property
     def turns(self) -> list[Message]:

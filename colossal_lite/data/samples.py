@@ -7,7 +7,7 @@ import os
 import re
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..errors import UserError, brief
 from .answers import Turn
 from .chat import MOST_REWRITES, TOO_MANY_REWRITES, ChatFormat
 from .encoding import encode
+from .pairs import NO_DIFFERENCE, TWO_PROMPTS, sides
 from .records import Record, Records, is_answer
 from .sources import suggestion
 
@@ -29,8 +30,11 @@ _MOST_REWRITTEN_TOKENS = 1 << 24
 
 
 @dataclass(eq=False, repr=False)
-class Samples:
-    """All samples in one int32 array. A trained token is stored as ~id, which is negative, so no mask is kept."""
+class Samples(Sequence[Any]):
+    """All samples in one int32 array. A trained token is stored as ~id, which is negative, so no mask is kept.
+
+    With `pairs`, an item is two samples that follow each other. `lengths` and `label_counts` are by sample.
+    """
 
     _tokens: np.ndarray
     lengths: np.ndarray
@@ -40,6 +44,7 @@ class Samples:
     end_ids: list[int]  # The tokens that end what is trained, commonest first.
     chat_template: str | dict[str, str] | None  # The one that writes these prompts from the records as they are.
     reads_clock: bool
+    pairs: bool
 
     def __post_init__(self) -> None:
         self._ends = np.cumsum(self.lengths)
@@ -52,13 +57,20 @@ class Samples:
         return int(max(self._tokens.max(), ~self._tokens.min()))
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.lengths) // (1 + self.pairs)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Input ids and unshifted labels."""
-        end = self._ends[index]
-        stored = self._tokens[end - self.lengths[index] : end].astype(np.int64)
-        return np.maximum(stored, ~stored), np.where(stored < 0, ~stored, IGNORED)
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(place := range(len(self))[index], range):
+            return [self[each] for each in place]
+        return [self._sample(2 * place), self._sample(2 * place + 1)] if self.pairs else self._sample(place)
+
+    def token_count(self, places: Sequence[int]) -> int:
+        return int(self.lengths.reshape(len(self), -1)[places].sum())
+
+    def _sample(self, index: int) -> dict[str, list[int]]:
+        stored = self._tokens[self._ends[index] - self.lengths[index] : self._ends[index]]
+        ids, labels = np.maximum(stored, ~stored), np.where(stored < 0, ~stored, IGNORED)
+        return {"input_ids": ids.tolist(), "labels": labels.tolist()}
 
 
 def load_tokenizer(name_or_dir: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Any:
@@ -94,10 +106,10 @@ def load_tokenizer(name_or_dir: str | os.PathLike[str], *, trust_remote_code: bo
     return tokenizer
 
 
-def load_samples(
+def read_samples(
     source: Any, tokenizer: Any, *, max_length: int, now: datetime | None = None, **selection: Any
 ) -> Samples:
-    """Read and tokenize data. `source` and `selection` go to `Records`; `now` is the time that a template sees."""
+    """`source` and `selection` go to `Records`; `now` is the time that a template sees."""
     return tokenize(Records(source, **selection), tokenizer, max_length, now)
 
 
@@ -105,21 +117,27 @@ def tokenize(records: Records, tokenizer: Any, max_length: int, now: datetime | 
     encoder = _Encoder(records, tokenizer, max_length, now or datetime.now())
     tokens, lengths, label_counts = array("i"), array("q"), array("q")
     notes, truncated = records.notes, 0
-    for draft in encoder.drafts():
-        if not draft.samples:
+    drafts = encoder.drafts()
+    for group in zip(*[drafts] * (1 + records.pairs), strict=True):
+        place, is_cut = group[0].place, any(draft.cut for draft in group)
+        if not all(draft.samples for draft in group):
             reason = f"whose prompt alone fills the maximum length of {max_length:,} tokens"
-            notes.drop(reason if draft.cut else "with no token to train on", draft.place)
-        elif draft.rewritten_too_often:
+            notes.drop(reason if is_cut else "with no token to train on", place)
+            continue
+        if records.pairs and (reason := _match_prompts(*group, max_length=max_length)):
+            notes.drop(reason, place)
+            continue
+        if any(draft.rewritten_too_often for draft in group):
             truncated += 1
-            notes.count(TOO_MANY_REWRITES, draft.place, "chat")
-        elif draft.cut:
+            notes.count(TOO_MANY_REWRITES, place, "chat")
+        elif is_cut:
             truncated += 1
-            notes.count(f"Cut {{}} short at the maximum length of {max_length:,} tokens", draft.place)
-        if len(draft.samples) > 1:
+            notes.count(f"Cut {{}} short at the maximum length of {max_length:,} tokens", place)
+        if len(group[0].samples) > 1:
             notes.count(
-                "Split {} into several samples, as the model's chat format rewrites earlier turns", draft.place, "chat"
+                "Split {} into several samples, as the model's chat format rewrites earlier turns", place, "chat"
             )
-        for sample in draft.samples:
+        for sample in (sample for draft in group for sample in draft.samples):
             tokens.extend(sample)
             lengths.append(len(sample))
             label_counts.append(sum(token < 0 for token in sample))
@@ -127,7 +145,7 @@ def tokenize(records: Records, tokenizer: Any, max_length: int, now: datetime | 
         raise records.nothing_usable()
     counts = {
         "records": records.read,
-        "samples": len(lengths),
+        "samples": len(lengths) // (1 + records.pairs),
         "truncated": truncated,
         "dropped": notes.dropped,
         "tokens": len(tokens),
@@ -136,7 +154,26 @@ def tokenize(records: Records, tokenizer: Any, max_length: int, now: datetime | 
     # Views, not copies: a second copy of the tokens would double the peak.
     arrays = np.asarray(tokens), np.asarray(lengths), np.asarray(label_counts)
     ends = tokenizer.convert_tokens_to_ids([token for token, _ in encoder.ends.most_common()])
-    return Samples(*arrays, counts, notes.sentences(), ends, encoder.chat_template(), encoder.chat.reads_clock)
+    template, reads_clock = encoder.chat_template(), encoder.chat.reads_clock
+    return Samples(*arrays, counts, notes.sentences(), ends, template, reads_clock, records.pairs)
+
+
+def _match_prompts(chosen: "_Draft", rejected: "_Draft", *, max_length: int) -> str:
+    """Why the two can't be compared, if so. Plain texts get their common start as a prompt."""
+    if len(chosen.samples) > 1 or len(rejected.samples) > 1:
+        return "whose answers have several turns, which the model's chat format rewrites"
+    (ours,), (theirs,) = chosen.samples, rejected.samples
+    shared = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
+    if shared is None:
+        is_cut = chosen.cut or rejected.cut
+        return (
+            f"whose answers differ only past the maximum length of {max_length:,} tokens" if is_cut else NO_DIFFERENCE
+        )
+    if min(ours[: shared + 1]) >= 0 or min(theirs[: shared + 1]) >= 0:
+        return TWO_PROMPTS
+    for sample in (ours, theirs) if chosen.is_text else ():
+        sample[:shared] = array("i", (max(token, ~token) for token in sample[:shared]))
+    return ""
 
 
 @dataclass
@@ -147,6 +184,7 @@ class _Draft:
     turns: Iterator[Turn]
     turns_left: int
     start: list[int]
+    is_text: bool = False
     samples: list["array[int]"] = field(default_factory=list)
     cut: bool = False
     rewritten_too_often: bool = False
@@ -208,9 +246,9 @@ class _Encoder:
         batch: list[_Draft] = []
         size = 0
         for place, record in self._records:
-            batch.append(self._draft(place, record))
+            batch += [self._draft(place, side) for side in sides(record)]
             size += len(repr(record))
-            if len(batch) == _BATCH_RECORDS or size > _BATCH_CHARS:
+            if len(batch) >= _BATCH_RECORDS or size > _BATCH_CHARS:
                 yield from self._finish(batch)
                 batch, size = [], 0
         yield from self._finish(batch)
@@ -231,7 +269,7 @@ class _Encoder:
     def _draft(self, place: str, record: Record) -> _Draft:
         if "text" in record:
             end = self._tokenizer.eos_token
-            return _Draft(place, iter([Turn("", record["text"].removesuffix(end) + end, end)]), 1, self._start)
+            return _Draft(place, iter([Turn("", record["text"].removesuffix(end) + end, end)]), 1, self._start, True)
         start = [] if self.chat.templated else self._start  # A template writes its own start token.
         return _Draft(place, self.chat.turns(record, place), sum(map(is_answer, record["messages"])), start)
 

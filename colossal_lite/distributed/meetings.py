@@ -9,7 +9,8 @@ import atexit
 import sys
 import threading
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,11 +24,19 @@ UNEVEN_CALLS = (
     "Every rank must run the same number of batches and, under FSDP, call generate() as often. Make the loader with "
     "plugin.prepare_dataloader(); with evaluation=True, ranks may evaluate or generate for unequal numbers of them."
 )
-_SAVING, _IN_COLLECTIVE = -101, -102
+_SAVING, _IN_COLLECTIVE, _FAILED = -101, -102, -103
 _EXCUSES = {_SAVING: "has gone on to save or load", _IN_COLLECTIVE: "has gone on to a collective, such as a barrier"}
 _WAITING = "colossal_lite/waiting"
 _PAUSE_S = 1.0
 _exiting = threading.Event()
+
+
+class _MissedMeetingError(RuntimeError):
+    """A rank won't come to the next one either."""
+
+
+class _OtherRankFailedError(RuntimeError):
+    """It is about to say how."""
 
 
 class _Attendance:
@@ -102,8 +111,30 @@ def meet(peers: Peers, message: int = 0) -> list[int]:
     with attendance.lock:
         messages = attendance.attend(peers, message)
     if problem := _describe(messages):
-        raise RuntimeError(problem)
+        raise _MissedMeetingError(problem)
+    if _FAILED in messages and message != _FAILED:
+        raise _OtherRankFailedError
     return messages
+
+
+@contextmanager
+def failing_at_meetings(peers: Peers) -> Iterator[None]:
+    """If the block raises on one rank it raises on all. Ranks may wait for each other in it, but first at a meeting."""
+    try:
+        yield
+        meet(peers)
+        return
+    except _OtherRankFailedError:
+        pass
+    except Exception as error:
+        # gloo's errors have no class of their own. After one, a further meeting would only wait as long again.
+        if isinstance(error, _MissedMeetingError | dist.DistError) or "/gloo/" in str(error):
+            raise
+        meet(peers, _FAILED)
+        with peers.failing_together():
+            raise
+    with peers.failing_together():
+        pass
 
 
 def expect_meetings(peers: Peers) -> Any:

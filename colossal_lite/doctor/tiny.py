@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import Booster
-from ..data.steps import pack
 from ..distributed import shards
+from ..steps.dealing import pack
 from .outcomes import relative_error
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from peft import LoraConfig
+from safetensors import SafetensorError
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from .. import Booster
-from ..data.steps import pack
 from ..errors import UserError, brief
 from ..optim import AdamW8bit
 from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
+from .failures import explain
 from .settings import Settings
 
 
@@ -77,23 +77,20 @@ def add_adapter(
     trained: Path | None = None,
     quantizes_subclasses: bool = True,
 ) -> nn.Module:
-    """A new one, or the `trained` one. `enable_lora` takes the arguments of Booster's."""
+    """The `trained` one, else that of --adapter, else a new one. `enable_lora` takes the arguments of Booster's."""
     targets: Any = settings.lora_targets
-    if targets != "all-linear":
+    if targets not in (None, "all-linear"):
         targets = [name.strip() for name in targets.split(",")]
         # peft knows stacked experts by the names in their files, such as Mixtral's w2. What it leaves is checked below.
         if all(parameter.ndim < 3 for parameter in model.parameters()):
             _require_modules(model, set(targets) - {"all-linear"})
-    config = LoraConfig(
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        lora_dropout=settings.lora_dropout,
-        target_modules=targets,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    if trained is not None:
-        config = replace(LoraConfig.from_pretrained(str(trained)), r=config.r, lora_alpha=config.lora_alpha)
+    chosen = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "lora_dropout": settings.lora_dropout}
+    source = trained or (settings.adapter and Path(settings.adapter).expanduser())
+    if source:
+        config = replace(LoraConfig.from_pretrained(str(source)), **chosen)
+    else:
+        is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+        config = LoraConfig(**chosen, target_modules=targets, fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
     quantization = None
     if settings.bits in (4, 8):
         subclasses = [p for p, m in model.named_modules() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
@@ -104,9 +101,12 @@ def add_adapter(
             quantization.skip_modules = subclasses
     torch.manual_seed(settings.seed)
     try:
-        adapted = enable_lora(model, trained, config, quantization, quantize=False)
-    except ValueError as error:
-        raise UserError(f"Can't add the adapter: {brief(error)}. Check --lora-targets.") from error
+        adapted = enable_lora(model, source, config, quantization, quantize=False)
+    except (ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RuntimeError) and (not source or explain(error, settings)):
+            raise
+        fix = "Check that the adapter is whole, and was trained on this --model" if source else "Check --lora-targets"
+        raise UserError(f"Can't add the adapter: {brief(error)}. {fix}.") from error
     if isinstance(targets, list):
         _require_modules(adapted, set(targets) & set(adapted.peft_config["default"].target_modules or ()))
     return adapted
@@ -148,11 +148,3 @@ def set_training(model: nn.Module, training: bool) -> None:
     for name, module in model.named_modules():
         if name.endswith(".lora_dropout"):
             module.train(training)
-
-
-@torch.no_grad()
-def predicts_next_tokens(model: nn.Module) -> bool:
-    """Nothing comes before the first token, so its label can't count. It does in BART's decoder and its like."""
-    ids = np.arange(5, 11)
-    one, other = (model(**pack([(ids, np.concatenate([[first], ids[1:]]))])).loss.item() for first in (5, 12))
-    return not abs(one - other) > 1e-6 * abs(one)

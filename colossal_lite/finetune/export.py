@@ -21,7 +21,7 @@ from .failures import is_disk_full
 from .output import Output, from_rank_zero, read_json, write_json
 from .preparation import Job
 from .record import Record
-from .reports import say
+from .reports import rewards, say
 
 if TYPE_CHECKING:
     from .training import Training
@@ -163,12 +163,14 @@ def summarize(training: "Training", records: list[Any], has_trained: bool) -> No
     }
     earlier = {} if has_trained else from_rank_zero(read_json, output.summary)
     is_last_known = records and records[-1]["step"] == job.steps
+    absent = ("fp8",) * (not job.settings.fp8) + ("eval_reward",) * (not job.train.pairs)
     summary = {
         "steps": job.steps,
         "skipped_steps": sum(record.get("grad_norm", 0) is None for record in records),
         **{name: earlier.get(name, value) for name, value in machine.items()},
         "final_loss": records[-1]["loss"] if is_last_known else earlier.get("final_loss"),
-        **{name: value for name, value in totals.items() if job.settings.fp8 or not name.startswith("fp8")},
+        **{name: value for name, value in totals.items() if not name.startswith(absent)},
+        **{name: value for name, value in training.objective.state_dict().items() if isinstance(value, float)},
         "tokens_per_second": totals["tokens"] / totals["seconds"] if totals["seconds"] else None,
         "data": job.train.counts,
         "eval_data": job.held_out.counts if job.held_out else earlier.get("eval_data"),
@@ -181,6 +183,8 @@ def summarize(training: "Training", records: list[Any], has_trained: bool) -> No
         say(f"Held-out loss: {totals['eval_loss_before']:.4f} before, {totals['eval_loss']:.4f} after.")
     elif totals["eval_loss"] is not None:
         say(f"Held-out loss: {totals['eval_loss']:.4f}.")
+    if held_out := rewards(totals, "eval_"):
+        say(f"Held-out reward:{held_out[1:]}.")
     if has_trained and job.settings.fp8:
         sent, saved = totals["fp8_bytes_sent"] / 1e6, totals["fp8_bytes_saved"] / 1e6
         say(f"FP8: rank 0 sent {sent:,.1f} MB and saved {saved:,.1f} MB.")
@@ -219,7 +223,7 @@ library_name: peft
 
 # A LoRA adapter
 
-Trained with colossal_lite for {job.steps} steps of {settings.batch_size} samples, from a set of {len(job.train)}. \
+Trained with colossal_lite for {job.steps} steps of {settings.batch_size} {job.unit}, from a set of {len(job.train)}. \
 Rank {settings.lora_rank}, on a base
 {base}. This folder has the tokenizer too.
 

@@ -19,7 +19,10 @@ def bound_kernel_caches(job: Job, ranks: int) -> None:
     It reads these variables at its first product.
     """
     lengths = job.train.lengths
-    samples = min(math.ceil(job.settings.batch_size / ranks), math.ceil(job.settings.micro_tokens / lengths.mean()))
+    samples = min(
+        math.ceil(job.settings.batch_size / ranks) * (1 + job.train.pairs),
+        math.ceil(job.settings.micro_tokens / lengths.mean()),
+    )
     shapes = _LINEAR_SHAPES + _SHAPES_A_TILE * (int(lengths.max()) // _TILE + samples)
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(min(shapes, _DEFAULT_CAPACITY)))

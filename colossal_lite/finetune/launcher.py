@@ -99,10 +99,10 @@ def _announce(job: Job) -> None:
     for label, samples in (("Training data", job.train), ("Held-out data", job.held_out)):
         if samples is not None:
             tokens, trained = samples.lengths.sum(), samples.label_counts.sum()
-            counts = f"{label}: {len(samples):,} samples, {tokens:,} tokens, {trained:,} in answers."
+            counts = f"{label}: {len(samples):,} {job.unit}, {tokens:,} tokens, {trained:,} in answers."
             say(" ".join([counts, *samples.notes]))
     ranks, settings = Peers.world().size, job.settings
-    say(f"{job.steps:,} steps of {settings.batch_size} samples, on {ranks} rank(s) with {settings.plugin}.")
+    say(f"{job.steps:,} steps of {settings.batch_size} {job.unit}, on {ranks} rank(s) with {settings.plugin}.")
 
 
 def _start_ranks(job: Job, count: int) -> int:

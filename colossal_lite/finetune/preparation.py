@@ -1,13 +1,18 @@
 """Everything that can be checked before a weight is loaded."""
 
+import functools
+import hashlib
 import importlib.util
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from ..data.samples import Samples, load_samples, load_tokenizer
+from ..data import StepLoader
+from ..data.samples import Samples, load_tokenizer, read_samples
 from ..errors import UserError, brief
 from .failures import as_user_errors
 from .output import Output
@@ -34,9 +39,25 @@ class Job:
         return math.ceil(min(self.settings.max_steps or math.inf, in_epochs, MOST_STEPS + 1)) or 1
 
     @property
+    def unit(self) -> str:
+        return "preference pairs" if self.train.pairs else "samples"
+
+    def loader(self, step: int = 0) -> StepLoader:
+        """Gives places in `train`, from where it is after so many steps."""
+        loader = StepLoader(range(len(self.train)), self.settings.batch_size, shuffle=True, seed=self.settings.seed)
+        epoch, position = divmod(step, len(loader))
+        loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "samples": position * self.settings.batch_size})
+        return loader
+
+    def batches(self, step: int = 0) -> Iterator[list[int]]:
+        """Of all the steps after so many, without end."""
+        return itertools.chain.from_iterable(itertools.repeat(self.loader(step)))
+
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with the run that it continues."""
-        return self.settings.deciding() | {"--data": f"{len(self.train)} samples, digest {self.train.fingerprint[:16]}"}
+        data = f"{len(self.train)} samples, digest {self.train.fingerprint[:16]}"
+        return self.settings.deciding() | {"--data": data, "--adapter": _describe_adapter(self.settings.adapter)}
 
     def at(self, now: datetime) -> "Job":
         if now != self.now and any(samples.reads_clock for samples in (self.train, self.held_out or self.train)):
@@ -52,6 +73,7 @@ def prepare(settings: Settings, ranks: int, now: datetime | None = None) -> Job:
         raise UserError("--report-to tensorboard needs the tensorboard package: pip install tensorboard")
     output = Output(settings.output)
     output.check_writable()
+    _describe_adapter(settings.adapter)
     for source in set(each(settings.data)) & set(each(settings.eval_data)):
         if settings.eval_split is None and not Path(source).expanduser().is_file():
             raise UserError("--eval-data would be the training split. Name another with --eval-split.")
@@ -77,11 +99,22 @@ def prepare(settings: Settings, ranks: int, now: datetime | None = None) -> Job:
 def _read_job(settings: Settings, tokenizer: Any, now: datetime) -> Job:
     options = {name: getattr(settings, name) for name in ("max_length", "prompt_field", "response_field")}
     options |= {"now": now, "context_fields": each(settings.context_field), "exclude": Output(settings.output).folder}
-    train = load_samples(each(settings.data), tokenizer, split=settings.split, **options)
+    options["pairs"] = settings.objective == "dpo"
+    train = read_samples(each(settings.data), tokenizer, split=settings.split, **options)
     held_out = None
     if settings.eval_data is not None:
-        held_out = load_samples(each(settings.eval_data), tokenizer, split=settings.eval_split, **options)
+        held_out = read_samples(each(settings.eval_data), tokenizer, split=settings.eval_split, **options)
     return Job(settings, tokenizer, train, held_out, now)
+
+
+def _describe_adapter(folder: str | None) -> str | None:
+    """By its weights, so that it may move. Its rank and alpha are settings already."""
+    if folder is None:
+        return None
+    if (path := next(iter(sorted(Path(folder).expanduser().glob("adapter_model.*"))), None)) is None:
+        raise UserError(f"--adapter {folder} has no adapter_model.safetensors or .bin. Give an adapter's folder.")
+    with as_user_errors(), path.open("rb") as file:
+        return f"digest {hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
 
 
 def continuing(job: Job, earlier: Record | None) -> Job:

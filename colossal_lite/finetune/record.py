@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Self
 
+# What the runs had that were begun before there was such an option.
+_BEFORE_THE_OPTION = {"--objective": "sft", "--adapter": None}
+
 
 @dataclass(frozen=True)
 class Record:
@@ -37,5 +40,6 @@ class Record:
 
     def changes(self, identity: dict[str, Any]) -> dict[str, str]:
         """A phrase for each option that differs. Not for --model, whose path says nothing."""
-        names = [name for name, value in identity.items() if self.settings.get(name, value) != value]
-        return {name: f"{name} was {self.settings[name]}, now {identity[name]}" for name in names if name != "--model"}
+        earlier = _BEFORE_THE_OPTION | self.settings
+        names = [name for name, value in identity.items() if earlier.get(name, value) != value]
+        return {name: f"{name} was {earlier[name]}, now {identity[name]}" for name in names if name != "--model"}

@@ -25,6 +25,11 @@ def say(message: str) -> None:
         print(printable(message), flush=True)
 
 
+def rewards(record: dict[str, Any], prefix: str = "") -> str:
+    margin, accuracy = (record.get(f"{prefix}reward_{name}") for name in ("margin", "accuracy"))
+    return "" if margin is None or accuracy is None else f"  margin {margin:.3f}  accuracy {accuracy:.0%}"
+
+
 class Reporter:
     """Its files and its bar stay open until `finish`, or until `stack` closes."""
 
@@ -55,21 +60,21 @@ class Reporter:
         self._metrics.write(json_line(record))
         step, steps = record["step"], self._job.steps
         if self._board is not None:
-            for name in ("loss", "eval_loss", "lr", "grad_norm", "tokens_per_second"):
-                if record.get(name) is not None:
-                    self._board.add_scalar(name, record[name], step)
+            for name, value in record.items():
+                if value is not None and name not in ("step", "epoch", "tokens", "seconds"):
+                    self._board.add_scalar(name, value, step)
         recent = self.records[-_RECENT_STEPS:]
         seconds = sum(earlier["seconds"] for earlier in recent)
         speed = sum(earlier["tokens"] for earlier in recent) / seconds
         left = timedelta(seconds=round(seconds / len(recent) * (steps - step)))
-        line = f"step {step}/{steps}  loss {record['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        line = f"step {step}/{steps}  loss {record['loss']:.4f}{rewards(record)}  {speed:,.0f} tokens/s  {left} left"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=line, refresh=True)
         elif step == steps or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(line)
         if "eval_loss" in record and step < steps:
-            say(f"step {step}: held-out loss {record['eval_loss']:.4f}")
+            say(f"step {step}: held-out loss {record['eval_loss']:.4f}{rewards(record, 'eval_')}")
 
     def finish(self, eval_loss_before: float | None) -> None:
         self._stack.close()

@@ -1,5 +1,6 @@
 """Picks up a run where it was, once it has proved to be the same run."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..data import steps
 from ..errors import UserError
 from . import base
 from .export import has_whole_result, result_folder
@@ -33,7 +33,8 @@ def resume(training: "Training") -> Record | None:
     job, output, earlier = training.job, training.output, training.earlier
     if earlier is None and not from_rank_zero(output.saved_steps):
         return None
-    first_loss = None if earlier and earlier.base else training.loss_of_step(0)
+    is_described = (earlier and earlier.base) or job.settings.objective != "sft"
+    first_loss = None if is_described else _first_loss(training)
     training.has_result = earlier is not None and from_rank_zero(has_whole_result, job, output, earlier)
     stored = _load_checkpoint(training)
     if earlier is None:
@@ -45,9 +46,9 @@ def resume(training: "Training") -> Record | None:
     if stored is not None:
         require_same_base(stored, training)
         require_same_settings(stored, job, output)
-    elif first_loss is not None:
-        if earlier is None:
-            _check_without_record(training)
+    elif earlier is None:
+        _check_without_record(training)
+    if stored is None and first_loss is not None:
         _check_by_first_loss(training, first_loss)
     result = result_folder(job, output)
     if not (training.step or training.has_result) and from_rank_zero(lambda: any(result.glob("*.safetensors"))):
@@ -81,7 +82,17 @@ def _load_checkpoint(training: "Training") -> Record | None:
     if not isinstance(resumed.extra, dict) or "tokens" not in resumed.extra:
         raise UserError(f"{training.output.checkpoints} wasn't written by finetune. Choose another --output.")
     training.step, training.totals = resumed.step, training.totals.updated(resumed.extra)
+    training.objective.load_state_dict(resumed.extra)
     return Record.parse(resumed.extra.get("run"))
+
+
+def _first_loss(training: "Training") -> float:
+    """As a step reports it, with any auxiliary loss."""
+    metrics = training.objective.train(
+        training.booster, training.model, training.optimizer, next(training.job.batches())
+    )
+    training.optimizer.zero_grad()
+    return metrics["loss"].item()
 
 
 def _check_by_first_loss(training: "Training", first_loss: float) -> None:
@@ -115,8 +126,7 @@ def _check_without_record(training: "Training") -> None:
     stored: Any = from_rank_zero(read_json, output.summary).get("settings") or {}
     earlier = Record({flag(name): value for name, value in stored.items()})
     changes = list(earlier.changes(settings.deciding()).values())
-    batches = (steps.step_samples(n, len(job.train), settings.batch_size, settings.seed) for n in range(training.step))
-    if sum(int(job.train.lengths[batch].sum()) for batch in batches) != training.totals.tokens:
+    if sum(map(job.train.token_count, itertools.islice(job.batches(), training.step))) != training.totals.tokens:
         changes.append(f"--data, --batch-size or --seed gives other samples for the first {training.step} steps")
     rate = settings.lr * training.schedule.lr_lambdas[0](training.step)
     if training.step > job.steps or not math.isclose(rate, training.schedule.get_last_lr()[0]):

@@ -1,8 +1,10 @@
 """The job's options, with the defaults that depend on each other filled in. Imports nothing heavy."""
 
 import functools
+import json
 import math
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from typer import Option
@@ -14,7 +16,7 @@ DEFAULT_LORA_RANK = 16
 _SMALL_MODEL_PARAMETERS = 500_000_000
 MOST_STEPS = 2**31 - 1
 # Beyond these, the libraries below overflow.
-_MOST = {"timeout": 10**9, "lora_rank": 2**16, "lora_alpha": 1e30}
+_MOST = {"timeout": 10**9, "lora_rank": 2**16, "lora_alpha": 1e30, "beta": 1e30}
 _MOST_IN_8_BITS = 1e18
 _LARGEST_INTEGER = 2**63 - 1
 
@@ -87,6 +89,9 @@ class Settings:
         Literal["base", "fp32"], Option(help="Of DIR/model and DIR/merged; the base's own by default.")
     ] = "base"
     report_to: Annotated[Literal["tensorboard"] | None, Option(help="Also log to DIR/tensorboard.")] = None
+    objective: Annotated[Literal["sft", "dpo"], Deciding(help="dpo trains on preference pairs.")] = "sft"
+    beta: Annotated[float | None, Deciding(help="DPO's hold to the model as it starts; 0.1 by default.")] = None
+    adapter: Annotated[str | None, Deciding(metavar="DIR", help="Start from this adapter, not from a new one.")] = None
 
     def __post_init__(self) -> None:
         """The command line gives a list for each repeatable option."""
@@ -101,7 +106,11 @@ class Settings:
         self._check(plugin, bits)
         defaults: dict[str, Any] = {"plugin": plugin, "bits": bits, "lr": 2e-5 if self.full else 2e-4}
         defaults["epochs"] = None if self.max_steps else 1.0
-        if not self.full:
+        defaults["beta"] = 0.1 if self.objective == "dpo" else None
+        if self.adapter:
+            # A dropout of 0 that was asked for has to stay.
+            defaults |= self._of_adapter() | ({} if self.lora_dropout is None else {"lora_dropout": self.lora_dropout})
+        elif not self.full:
             rank = self.lora_rank or DEFAULT_LORA_RANK
             defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": "all-linear"}
         return replace(self, **{name: value for name, value in defaults.items() if not getattr(self, name)})
@@ -114,19 +123,36 @@ class Settings:
         names = (name for name, hint in Settings.__annotations__.items() if hint.__metadata__[0].rich_help_panel)
         return {flag(name): getattr(self, name) for name in names}
 
+    def _of_adapter(self) -> dict[str, Any]:
+        try:
+            config = json.loads(Path(self.adapter or "", "adapter_config.json").expanduser().read_bytes())
+            stored = {"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]}
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(
+                f"--adapter {self.adapter} has no adapter_config.json of a LoRA adapter. Give an adapter's folder, "
+                "such as an earlier run's adapter/."
+            ) from None
+        for name in (*stored, "lora_targets"):
+            if getattr(self, name) not in (None, stored.get(name)):
+                raise UserError(f"--adapter brings its own {flag(name)}. Leave that option out.")
+        return stored | {"lora_dropout": config.get("lora_dropout", 0.0)}
+
     def _check(self, plugin: str, bits: int) -> None:
         for name, value in asdict(self).items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"{flag(name)} must be a finite number, got {value}.")
-            if name in ("lr", "epochs", "lora_alpha", "timeout") and value is not None and value <= 0:
+            if name in ("lr", "epochs", "lora_alpha", "timeout", "beta") and value is not None and value <= 0:
                 raise UserError(f"{flag(name)} must be above 0, got {value}.")
             most = _MOST.get(name, _LARGEST_INTEGER if isinstance(value, int) else math.inf)
             if isinstance(value, int | float) and value > most:
                 raise UserError(f"{flag(name)} must be at most {most}, got {value}.")
-            if name in ("model", "output", *REPEATABLE) and "" in each(value):
+            if name in ("model", "output", "adapter", *REPEATABLE) and "" in each(value):
                 raise UserError(f"{flag(name)} is empty. Give it a value.")
-            if self.full and value is not None and value is not False and (name.startswith("lora_") or name == "merge"):
+            needs_adapter = name.startswith("lora_") or name in ("merge", "adapter")
+            if self.full and value is not None and value is not False and needs_adapter:
                 raise UserError(f"--full trains no adapter, so {flag(name)} means nothing. Leave one of them out.")
+        if self.beta is not None and self.objective != "dpo":
+            raise UserError("--beta is DPO's. Add --objective dpo, or leave it out.")
         if bits not in (4, 8, 16):
             raise UserError(f"--bits must be 4, 8 or 16, got {bits}.")
         if self.full and bits != 16:

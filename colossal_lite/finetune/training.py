@@ -5,16 +5,14 @@ import math
 import os
 import signal
 import time
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn, Self
 
 import torch
-import torch.distributed as dist
 
 from ..accelerator import get_accelerator
-from ..data import steps
-from ..data.samples import Samples
 from ..distributed import shards
 from ..distributed.peers import Peers
 from ..errors import UserError
@@ -22,12 +20,11 @@ from . import assembly, base, host_memory, resuming
 from .end_token import why_it_cannot_stop
 from .export import export, result_folder, summarize
 from .failures import as_user_errors, handling_stop_signals
+from .objectives import Supervised, objective_of
 from .output import Output, from_rank_zero, read_json, write_json
 from .preparation import Job, continuing
 from .record import Record
 from .reports import Reporter, say
-
-_EVALUATED_AT_ONCE = 1024
 
 
 @dataclass
@@ -38,6 +35,8 @@ class Totals:
     seconds: float = 0.0
     eval_loss_before: float | None = None
     eval_loss: float | None = None
+    eval_reward_margin: float | None = None
+    eval_reward_accuracy: float | None = None
     eval_digest: str | None = None
     fp8_bytes_sent: int = 0
     fp8_bytes_saved: int = 0
@@ -50,6 +49,11 @@ class Totals:
             name: value for name, value in numbers.items() if name in vars(self) and math.isfinite(value)
         }
         return replace(self, **sound, eval_digest=stored.get("eval_digest"))
+
+    def evaluated(self, scores: dict[str, float]) -> Self:
+        """With these held-out scores in place of the earlier ones."""
+        latest: dict[str, Any] = dict.fromkeys(("eval_loss", "eval_reward_margin", "eval_reward_accuracy")) | scores
+        return replace(self, **latest)
 
 
 def train(job: Job) -> int:
@@ -74,17 +78,21 @@ def _resumed(job: Job, output: Output, earlier: Record | None) -> "Training":
     needs_result = training.has_result and training.step < job.steps
     if not needs_result and (found is None or found is earlier or found.time == job.now or not job.train.reads_clock):
         return training
+    objective = training.objective
     del training
     gc.collect()
     # Else only the checkpoint knew the run's date.
-    return Training(job, output, earlier, from_result=True) if needs_result else _resumed(job, output, found)
+    return Training(job, output, earlier, finished=objective) if needs_result else _resumed(job, output, found)
 
 
 class Training:
-    def __init__(self, job: Job, output: Output, earlier: Record | None = None, from_result: bool = False) -> None:
-        """`from_result` starts at the run's end, with the adapter or model that it exported."""
+    def __init__(
+        self, job: Job, output: Output, earlier: Record | None = None, finished: Supervised | None = None
+    ) -> None:
+        """Given the objective of a `finished` run, it starts at the end, with the adapter or model that it exported."""
         self.job, self.settings, self.output, self.earlier = job, job.settings, output, earlier
-        self.has_result = self.is_from_result = from_result
+        self.has_result = self.is_from_result = finished is not None
+        self.objective = finished or objective_of(job)
         self.peers = Peers.world()
         self.device = get_accelerator().get_current_device()
         if self.settings.deterministic:
@@ -104,13 +112,11 @@ class Training:
         self.record = replace(carried, settings=job.identity, base=self.base, started=job.now.isoformat())
         self.booster = assembly.make_booster(self.settings, model)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
-        self.budget = self.settings.micro_tokens
-        if self.budget > 1 and not all(self.peers.gather(self.booster.takes_packed_rows(model, self.budget))):
+        if self.settings.micro_tokens > 1 and not self.booster.takes_packed_rows(model, self.settings.micro_tokens):
             say("This model may let packed samples see each other, so they are run one at a time.")
-            self.budget = 1
         self.base_dtype: Any = model.dtype
         self.generation_config = getattr(model, "generation_config", None)
-        result = result_folder(job, output) if from_result else None
+        result = result_folder(job, output) if finished else None
         with self.peers.failing_together():
             if self.settings.full and result:
                 model = assembly.load_model(replace(self.settings, model=str(result)))
@@ -125,17 +131,20 @@ class Training:
         optimizer = assembly.make_optimizer(self.settings, model)
         schedule = assembly.make_schedule(self.settings, optimizer, job.steps)
         self.model, self.optimizer, _, _, self.schedule = self.booster.boost(model, optimizer, lr_scheduler=schedule)
-        assembly.set_training(self.model, False)
-        if not all(self.peers.gather(assembly.predicts_next_tokens(self.model))):
-            raise UserError(
-                f"{self.settings.model} scores each token against itself, as the decoder of an encoder-decoder does, "
-                "and would learn only to copy. Train it with Booster, on labels that you have shifted."
-            )
+        assembly.set_training(self.model, self.objective.uses_dropout)
+        if self.settings.lora_dropout and not self.objective.uses_dropout:
+            say("The adapter's dropout is off under DPO, and stays in its config.")
+        if self.settings.memory == "lean" and self.device.type == "cpu":
+            for register in (self.model.register_forward_pre_hook, self.model.register_forward_hook):
+                register(lambda *_: host_memory.return_freed_memory())
+        if not finished:
+            self.objective.meet_model(self.booster, self.model)
         torch.manual_seed(self.settings.seed + 1 + self.peers.rank)
         self.state = (self.model, self.optimizer, self.schedule)
         self.step = job.steps if result else 0
         self.totals: Totals = from_rank_zero(self._stored_totals) if result else Totals()
         self.stop_signal = 0
+        self._batches: Iterator[list[int]] | None = None
 
     def run(self) -> int:
         trains, stop = self.step < self.job.steps, 0
@@ -149,16 +158,16 @@ class Training:
         for stale in (self.output.summary, self.output.curve) if trains else ():
             from_rank_zero(stale.unlink, True)
         self._evaluate_at_start()
-        assembly.set_training(self.model, True)
+        if self.step == 0:
+            self.objective.begin(self.booster, self.model)
         with handling_stop_signals(self._note_signal), ExitStack() as stack:
             reporter = Reporter(self.job, self.output, self.step, stack)
             while self.step < self.job.steps and not stop:
                 record, stop = self._train_step()
                 is_last, every = self.step == self.job.steps, self.settings.eval_every
-                if self.job.held_out is not None and (is_last or (every and self.step % every == 0)):
-                    record["eval_loss"] = self._evaluate()
-                self.totals.eval_loss = record.get("eval_loss")
-                reporter.record(record)
+                evaluates = self.job.held_out is not None and (is_last or (every and self.step % every == 0))
+                self.totals = self.totals.evaluated(scores := self._evaluate() if evaluates else {})
+                reporter.record(record | scores)
                 if stop or is_last or self.step % self.settings.save_every == 0:
                     self._save(use_async=not (stop or is_last) and self.settings.memory == "fast")
             reporter.finish(self.totals.eval_loss_before)
@@ -179,7 +188,7 @@ class Training:
 
     def _save(self, use_async: bool) -> None:
         self._require_sound()
-        extra = asdict(self.totals) | {"run": asdict(replace(self.record, exports={}))}
+        extra = asdict(self.totals) | self.objective.state_dict() | {"run": asdict(replace(self.record, exports={}))}
         options: dict[str, Any] = {"extra": extra, "keep_last": self.settings.keep_last, "use_async": use_async}
         self.booster.save_checkpoint(self.output.checkpoints, self.step, *self.state, **options)
 
@@ -188,7 +197,8 @@ class Training:
         is_finite = all(shards.local(weight).isfinite().all() for weight in self.optimizer.parameters)
         if self.peers.any([not is_finite])[0]:
             self._diverge(self.step, "its update left weights that aren't finite")
-        if not math.isfinite(loss := self.loss_of_step(self.step)):
+        following = [self.job.train[place] for place in next(self.job.batches(self.step))]
+        if not math.isfinite(loss := self.objective.token_loss(self.booster, self.model, following)):
             self._diverge(self.step, f"its update left weights that give a loss of {loss}")
         if self.step == self.job.steps and not (self.is_from_result or any(self.optimizer.state.values())):
             raise UserError(
@@ -205,29 +215,16 @@ class Training:
         raise UserError(f"Training diverged at step {step}: {symptom}. {fix}.")
 
     def _train_step(self) -> tuple[dict[str, Any], int]:
-        started, samples, fp8 = time.perf_counter(), self.job.train, self.model.fp8_state
+        started, fp8 = time.perf_counter(), self.model.fp8_state
         if fp8:
             # Leaves out what evaluation has sent, and goes on from a resumed run's counts.
             fp8.bytes_sent, fp8.bytes_saved = self.totals.fp8_bytes_sent, self.totals.fp8_bytes_saved
-        indices = steps.step_samples(self.step, len(samples), self.settings.batch_size, self.settings.seed)
-        labels, tokens = int(samples.label_counts[indices].sum()), int(samples.lengths[indices].sum())
-        micro_batches = steps.micro_batches(samples, indices, self.peers, self.budget)
-        sums = torch.zeros(1 + self.peers.size, dtype=torch.float64, device=self.device)
-        # Under FSDP, no_sync keeps whole gradients on every rank: fine for an adapter, not for a model.
-        defers_sync = self.settings.plugin == "ddp" or not self.settings.full
-        for inputs, count in micro_batches:
-            deferred = defers_sync and inputs is not micro_batches[-1][0]
-            with self.booster.no_sync(self.model) if deferred else nullcontext():
-                self._trim_if_lean()
-                share = self.model(**inputs).loss * (count / labels)
-                self._trim_if_lean()
-                # The plugins average over the ranks, and these shares have to add up.
-                self.booster.backward(share * self.peers.size, self.optimizer)
-            sums[0] += share.detach()
+        self._batches = self._batches or self.job.batches(self.step)
+        tokens = self.job.train.token_count(places := next(self._batches))
+        measured = self.objective.train(self.booster, self.model, self.optimizer, places)
         norm = self.optimizer.clip_grad_by_norm(self.settings.max_grad_norm or math.inf)
-        sums[1 + self.peers.rank] = self.stop_signal
-        dist.all_reduce(sums)
-        loss, *signals = sums.tolist()
+        metrics = {name: value.item() for name, value in measured.items()}
+        loss, stop = metrics["loss"], max(self.peers.gather_number(self.stop_signal))
         # Under fp16 an overflow of the gradients is routine, and the step is skipped.
         if not math.isfinite(loss) or not (self.booster.precision == "fp16" or norm.isfinite()):
             self._diverge(self.step + 1, f"the loss is {loss}, and the gradient's norm {norm.item()}")
@@ -245,50 +242,26 @@ class Training:
         self.totals.seconds += seconds
         if fp8:
             self.totals.fp8_bytes_sent, self.totals.fp8_bytes_saved = fp8.bytes_sent, fp8.bytes_saved
-        record = {"step": self.step, "epoch": self.step / self.job.steps_per_epoch, "loss": loss, "lr": rate}
+        record = {"step": self.step, "epoch": self.step / self.job.steps_per_epoch, **metrics, "lr": rate}
         record |= {"tokens": tokens, "seconds": seconds, "tokens_per_second": tokens / seconds}
-        return record | {"grad_norm": norm.item() if norm.isfinite() else None}, int(max(signals))
-
-    def _trim_if_lean(self) -> None:
-        if self.settings.memory == "lean" and self.device.type == "cpu":
-            host_memory.return_freed_memory()
+        return record | {"grad_norm": norm.item() if norm.isfinite() else None}, stop
 
     def _evaluate_at_start(self) -> None:
         if self.job.held_out is None:
             return
-        if self.job.held_out.fingerprint != self.totals.eval_digest:
+        if (digest := self.job.held_out.fingerprint) != self.totals.eval_digest:
             # Losses on other held-out data can't be compared with those to come.
-            self.totals.eval_loss_before = self.totals.eval_loss = None
-            self.totals.eval_digest = self.job.held_out.fingerprint
+            self.totals = replace(self.totals.evaluated({}), eval_loss_before=None, eval_digest=digest)
         if self.step == 0:
-            self.totals.eval_loss_before = self._evaluate()
+            self.totals.eval_loss_before = self._evaluate()["eval_loss"]
         elif self.step == self.job.steps and self.totals.eval_loss is None:
-            self.totals.eval_loss = self._evaluate()
+            self.totals = self.totals.evaluated(self._evaluate())
 
-    def _evaluate(self) -> float:
-        samples: Any = self.job.held_out
-        if not math.isfinite(loss := self._mean_loss(samples, list(range(len(samples))))):
-            self._diverge(self.step, f"the loss on --eval-data is {loss}")
-        return loss
-
-    def loss_of_step(self, step: int) -> float:
-        """Of the samples that are trained on after `step` steps."""
-        samples = self.job.train
-        indices = steps.step_samples(step, len(samples), self.settings.batch_size, self.settings.seed)
-        return self._mean_loss(samples, indices)
-
-    @torch.no_grad()
-    def _mean_loss(self, samples: Samples, indices: list[int]) -> float:
-        """Of an answer token."""
-        assembly.set_training(self.model, False)
-        total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for start in range(0, len(indices), _EVALUATED_AT_ONCE):
-            part = indices[start : start + _EVALUATED_AT_ONCE]
-            for inputs, count in steps.micro_batches(samples, part, self.peers, self.budget):
-                total += self.model(**inputs).loss * count
-        dist.all_reduce(total)
-        assembly.set_training(self.model, True)
-        return total.item() / int(samples.label_counts[indices].sum())
+    def _evaluate(self) -> dict[str, float]:
+        scores = self.objective.evaluate(self.booster, self.model, self.job.held_out)
+        if not math.isfinite(scores["loss"]):
+            self._diverge(self.step, f"the loss on --eval-data is {scores['loss']}")
+        return {f"eval_{name}": value for name, value in scores.items()}
 
     def _note_signal(self, number: int, _: Any) -> None:
         self.stop_signal = number

@@ -64,6 +64,17 @@ class ModelWrapper(NamedByType):
     def _drop_unsynchronized_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Forgets what backward passes under no_sync have left outside `parameter.grad`."""
 
+    def _may_defer_reduction(self) -> bool:
+        """Whether this rank has room for what no_sync keeps."""
+        return True
+
+    def _abandon_pass(self) -> None:
+        """Forgets a forward pass that will have no backward, and that other ranks may have left earlier."""
+
+    def _running_unevenly(self) -> AbstractContextManager[None]:
+        """All ranks enter. Inside, each may run the model without gradients as often as it likes."""
+        return nullcontext()
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.unwrap()) if "module" in slots(self).children else type(self)

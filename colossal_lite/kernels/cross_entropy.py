@@ -1,4 +1,4 @@
-"""The summed cross-entropy of an output head, a few rows of logits at a time.
+"""The cross-entropy of an output head, a few rows of logits at a time.
 
 The plain version is `F.cross_entropy` on all the logits.
 """
@@ -45,37 +45,45 @@ class Logits:
 
 
 def head_cross_entropy(
-    head: nn.Module, hidden: Tensor, targets: Tensor, transform: Logits, forward: Callable[..., Tensor] | None = None
+    head: nn.Module,
+    hidden: Tensor,
+    targets: Tensor,
+    transform: Logits,
+    forward: Callable[..., Tensor] | None = None,
+    reduction: str = "sum",
 ) -> Tensor:
-    """`forward` runs a head that isn't a plain linear layer."""
-    if type(head) is nn.Linear and type(head.weight) is nn.Parameter:
+    """`forward` runs a head that isn't a plain linear layer. `reduction` is "sum" or "none"."""
+    training = torch.is_grad_enabled()
+    # The head's gradient sums over rows, so it can't be made before each row's weight in the loss is known.
+    must_wait = training and reduction == "none" and any(weight.requires_grad for weight in head.parameters())
+    if type(head) is nn.Linear and type(head.weight) is nn.Parameter and not must_wait:
         hidden = hidden.to(autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype))
         weight: Tensor = head.weight
         bias: Tensor | None = head.bias
         if transform.vocabulary < len(weight):
             weight, bias = weight[: transform.vocabulary], bias if bias is None else bias[: transform.vocabulary]
-        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())
+        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, training, reduction)
 
-    def chunk_loss(rows: Tensor, labels: Tensor) -> Tensor:
-        return _plain((forward or head)(rows), labels, transform)
+    def chunk_losses(rows: Tensor, labels: Tensor) -> Tensor:
+        return _plain((forward or head)(rows), labels, transform, "none")
 
     # A head with an adapter, say: autograd does the work, at the cost of computing each chunk's logits twice.
     pairs = zip(hidden.split(transform.chunk), targets.split(transform.chunk), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *pair, use_reentrant=False) for pair in pairs]).sum()
+    losses = torch.cat([checkpoint(chunk_losses, *pair, use_reentrant=False) for pair in pairs])
+    return losses.sum() if reduction == "sum" else losses
 
 
-def _plain(outputs: Tensor, labels: Tensor, transform: Logits) -> Tensor:
+def _plain(outputs: Tensor, labels: Tensor, transform: Logits, reduction: str) -> Tensor:
     outputs = outputs[:, : transform.vocabulary].to(torch.promote_types(outputs.dtype, torch.float32))
-    return F.cross_entropy(transform(outputs), labels, reduction="sum")
+    return F.cross_entropy(transform(outputs), labels, reduction=reduction)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     """Makes the gradients during forward, while each chunk's logits exist."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, transform: Logits, training: bool
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, *options: Any) -> Tensor:
+        transform, training, ctx.reduction = options
         ctx.transform, inputs = transform, (hidden, weight, bias, targets)
         needs_hidden, needs_weight, needs_bias = (training and needed for needed in ctx.needs_input_grad[:3])
         upcast = torch.promote_types(hidden.dtype, torch.float32)
@@ -85,14 +93,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1.0
         gradient_scale = ctx.headroom if needs_hidden or needs_weight or needs_bias else None
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-        loss = hidden.new_zeros((), dtype=upcast)
+        losses = [hidden.new_zeros(0, dtype=upcast)]
         chunk, tile = transform.chunk, max(_TILE[transform.tuned_for] // len(weight), 1)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), chunk):
                 rows = slice(start, start + chunk)
                 logits = F.linear(hidden[rows], weight, bias)
                 for part, labels in zip(logits.split(tile), targets[rows].split(tile), strict=True):
-                    loss = loss + _loss_leaving_gradient(part, labels, transform, gradient_scale)
+                    losses.append(_losses_leaving_gradient(part, labels, transform, gradient_scale))
                 if grad_hidden is not None:
                     torch.mm(logits, weight, out=grad_hidden[rows])
                 if grad_weight is not None:
@@ -103,7 +111,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                     grad_bias += logits.sum(0, dtype=upcast)
                 del logits, part  # or they would live on beside the next chunk's
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, *inputs)
-        return loss
+        return torch.cat(losses).sum() if ctx.reduction == "sum" else torch.cat(losses)
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
@@ -113,16 +121,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
             autocast = hidden.dtype if hidden.element_size() == 2 else None
 
             def loss(*operands: Tensor) -> Tensor:
-                return _plain(F.linear(*operands), targets, ctx.transform)
+                return _plain(F.linear(*operands), targets, ctx.transform, ctx.reduction)
 
-            return *gradients_by_rerun(loss, (hidden, weight, bias), autocast, grad_loss), None, None, None
-        factor = grad_loss / ctx.headroom
+            return *gradients_by_rerun(loss, (hidden, weight, bias), autocast, grad_loss), None, None, None, None
+        factor = (grad_loss if ctx.reduction == "sum" else grad_loss[:, None]) / ctx.headroom
         scaled = (None if saved is None else saved.to(factor.dtype) * factor for saved in gradients)
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
-def _loss_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> Tensor:
-    """Returns the summed loss. Given a `gradient_scale`, overwrites `logits` with their gradient times that."""
+def _losses_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> Tensor:
+    """Returns each row's loss. Given a `gradient_scale`, overwrites `logits` with their gradient times that."""
     transformed = transform(logits.to(torch.promote_types(logits.dtype, torch.float32)))
     log_probabilities = transformed.log_softmax(-1)
     chosen = log_probabilities.gather(1, labels[:, None])
@@ -133,4 +141,4 @@ def _loss_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gr
         if (factor := transform.scale * gradient_scale) != 1:
             gradient *= factor
         logits.copy_(gradient)
-    return -chosen.sum()
+    return -chosen.squeeze(1)

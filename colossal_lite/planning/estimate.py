@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..finetune.settings import Settings
 from ..optim.moments import block_count
+from ..plugins.fsdp.model import keeps_whole_gradients
 from .recorder import Trace, Unit, Weight
 
 # AdamW8bit's default: smaller parameters keep fp32 moments.
@@ -34,8 +35,8 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
     optimizer = sum(_moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
     gradients = _shard_bytes(_trained(everything), shards)
     replay = _ShardedReplay(trace, ranks) if sharded else _Replay(trace, gradients)
-    # As in finetune's loop. Micro-batches between the second and the last add nothing new.
-    defers_sync = not (sharded and settings.full)
+    # As in forward_backward. Micro-batches between the second and the last add nothing new.
+    defers_sync = not sharded or keeps_whole_gradients(not settings.full, _shard_bytes(_trained(everything), 1))
     for index in range(passes := min(micro_batches, 3)):
         replay.run(is_first=index == 0, syncs=index == passes - 1 or not defers_sync)
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..data.steps import deal
 from ..errors import UserError, brief
 from ..finetune.preparation import fitting_length, load_config
 from ..finetune.settings import DEFAULT_MAX_LENGTH, Settings
+from ..steps.dealing import deal
 from ..transforms.packing_trial import takes_packed_rows
 from .estimate import Estimate, estimate
 from .recorder import Trace
@@ -87,7 +87,7 @@ def make_plan(job: Settings, gpus: int, gpu_memory: int) -> Plan:
 def largest_micro_batch(job: Settings, ranks: int) -> tuple[list[int], int]:
     """The lengths of its samples, and how many micro-batches a rank runs in a step of full-length samples."""
     length = job.max_length or DEFAULT_MAX_LENGTH
-    count = len(deal(dict.fromkeys(range(job.batch_size), length), ranks, job.micro_tokens)[0])
+    count = len(deal([length] * job.batch_size, ranks, job.micro_tokens)[0])
     # Shorter samples may fill a micro-batch that full-length ones leave partly empty.
     tokens = max(length, min(job.micro_tokens, math.ceil(job.batch_size / ranks) * length))
     return [min(length, tokens - start) for start in range(0, tokens, length)], count

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..data.samples import IGNORED
-from ..data.steps import pack
 from ..finetune.settings import Settings
 from ..kernels.cross_entropy import Logits
+from ..steps.dealing import pack
 from .recorder import LongLoopError, Phase, Stretch, Trace, record
 from .skeleton import build_skeleton
 

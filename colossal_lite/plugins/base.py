@@ -13,9 +13,11 @@ from torch.utils.data import DataLoader, Dataset
 from ..checkpoint_io import CheckpointIO, GeneralCheckpointIO
 from ..cluster import require_launch
 from ..distributed.mesh import DATA_PARALLEL, Mesh
+from ..distributed.peers import Peers
 from ..interface import ModelWrapper, OptimizerWrapper
 from ..quantization import BnbQuantizationConfig, FP8Config
 from ..quantization.convert import quantized_layers, swap_modules
+from ..steps.runner import StepRunner
 from ..transforms.context import Context, current_context
 from .loader import ResumableLoader, make_sampler
 from .optimizer_swap import optimizer_following
@@ -85,6 +87,9 @@ class Plugin:
         """Checks, and swaps of modules, that have to come before Booster patches the modules' methods."""
         return model
 
+    def _step_runner(self, model: ModelWrapper) -> StepRunner:
+        return StepRunner(model, Peers())
+
 
 class DPPluginBase(Plugin):
     """A plugin under which each rank trains on its own part of the data."""
@@ -133,6 +138,9 @@ class DPPluginBase(Plugin):
         sampler = make_sampler(dataset, distributed_sampler_cls, evaluation, drop_last=drop_last, **split)
         kwargs.update(batch_size=batch_size, drop_last=drop_last, pin_memory=pin_memory, num_workers=num_workers)
         return ResumableLoader(dataset, sampler, split, self._wait_for_longer_ranks if evaluation else None, **kwargs)
+
+    def _step_runner(self, model: ModelWrapper) -> StepRunner:
+        return StepRunner(model, self._named_mesh.peers)
 
     def _wait_for_longer_ranks(self) -> None:
         """Called by a rank that has run out of evaluation batches."""

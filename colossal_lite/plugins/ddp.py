@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import DDP_SYNCS_BUFFERS, forward_communicates, inputs_on
+from .._compat import DDP_SYNCS_BUFFERS, forget_forward, forward_communicates, inputs_on
 from ..accelerator import get_accelerator
 from ..checkpoint_io import TorchDDPCheckpointIO
 from ..comm.config import FP8Config
@@ -97,6 +97,10 @@ class DDPModel(DataParallelModel):
         if self.module.device_ids:
             args, kwargs = inputs_on(self.module.device, args, kwargs)
         return self.module.module(*args, **kwargs)
+
+    def _abandon_pass(self) -> None:
+        forget_forward(self.module)
+        self._ddp_expects_backward = self._has_reduced = False
 
     def _after_forward(self, ddp: nn.Module, _: Any, outputs: Any) -> None:
         if torch.is_grad_enabled():

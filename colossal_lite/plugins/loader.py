@@ -64,10 +64,10 @@ class ResumableLoader(DataLoader):
         return {"epoch": self.sampler.epoch, "samples": 0 if restarts else samples, "order": self._order()}
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
-        if state["order"] != self._order():
+        if state.get("order") != self._order():
             raise ValueError(
-                f"The saved loader had {state['order']}, but this one has {self._order()}, so its place means "
-                "nothing here. Use the same data, or load without the dataloader."
+                f"The saved loader had {state.get('order', 'another class')}, but this one has {self._order()}, so "
+                "its place means nothing here. Use the same data, or load without the dataloader."
             )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -84,6 +84,12 @@ class StandIn(Tensor):
             self.call.run()
         return self.call.values[self.place]
 
+    def cross_entropy(self, rows: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        """Of some of its `rows`."""
+        self.call.gave_loss = True
+        with self.call.as_called():
+            return head_cross_entropy(self.call.head, rows, targets, self.transform, self.call.forward, reduction)
+
     def untracked_logits(self) -> Tensor:
         """Below autograd. What is made there has no graph, so it can't be kept for other uses."""
         self.call.on_read()
@@ -139,6 +145,16 @@ class _Link(torch.autograd.Function):
         return None, None, None, *gradients_by_rerun(logits, (call.hidden, *call.trained.values()), call.autocast, grad)
 
 
+def cross_entropy_at(logits: Any, places: Tensor, targets: Tensor, reduction: str) -> Tensor:
+    """At those places of the one row of `logits`, which may be a stand-in. In fp32 or better."""
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        raise TypeError("The model must return logits of shape (rows, tokens, vocabulary), or an object with those.")
+    if isinstance(logits, StandIn) and not logits.call.values:
+        return logits.cross_entropy(logits.rows[0, places], targets, reduction)
+    chosen = logits[0, places]
+    return F.cross_entropy(chosen.to(torch.promote_types(chosen.dtype, torch.float32)), targets, reduction=reduction)
+
+
 def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor | None:
     """None unless it is the plain one: a class for each row, with no weights and no smoothing."""
     (bound := _CROSS_ENTROPY.bind(*args, **kwargs)).apply_defaults()
@@ -148,10 +164,8 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Tensor | None:
     is_by_row = logits.ndim == 2 and targets.shape == logits.shape[:1] and targets.dtype == torch.long
     if options["weight"] is not None or options != defaults or reduction not in ("sum", "mean") or not is_by_row:
         return None
-    call, labelled = logits.call, (targets != ignored).nonzero().squeeze(1)
-    with call.as_called():
-        total = head_cross_entropy(call.head, logits.rows[labelled], targets[labelled], logits.transform, call.forward)
-    call.gave_loss = True
+    labelled = (targets != ignored).nonzero().squeeze(1)
+    total = logits.cross_entropy(logits.rows[labelled], targets[labelled], "sum")
     # With nothing labelled the loss is zero, not NaN.
     loss = total if reduction == "sum" else total / (len(labelled) or 1)
     return loss if autocast_dtype(loss.device) else loss.to(logits.dtype)

@@ -9,7 +9,7 @@ import gc
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import MethodType
 from typing import Any
@@ -18,16 +18,18 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import has_hooks, tree_leaves, tree_map_only
+from ..accelerator import get_accelerator
 from ..quantization.layers import QuantizedLinear
 from .context import Context, Outcome
 from .deferred_logits import HeadCall, StandIn
-from .patching import Patch, patch
-from .structure import active_module, has_forward, is_instance, is_pretrained_model, outermost
+from .patching import patch, patched, patches
+from .structure import active_module, has_forward, is_instance, is_pretrained_model, language_model, outermost
 
 # The heads' calls that have been put off since the outermost forward began.
 _calls: ContextVar[list[HeadCall] | None] = ContextVar("calls", default=None)
-# Inside a model that was given labels: the state of autograd when it began.
+# Inside a model that was given labels, or whose logits are only to be scored: the state of autograd when it began.
 _labelled: ContextVar[tuple[bool, bool] | None] = ContextVar("labelled", default=None)
+_READS_LOGITS = "it reads or changes its logits in a way that needs them all"
 _ADAPTERS = (("peft.tuners.lora", "Linear"), ("peft.tuners.trainable_tokens", "TrainableTokensLayer"))
 
 
@@ -51,11 +53,37 @@ def apply(model: Any, context: Context) -> None:
         patch(module, "forward", _call_outermost)
 
 
+@contextmanager
+def returning(root: nn.Module, score: Callable[[Any], Tensor]) -> Iterator[None]:
+    """Inside, `root` returns `score` of its outputs, whose logits are a stand-in if they can be.
+
+    It needs no `fused_loss`. `score` runs within the plugin's hooks, while the head's weights are gathered.
+    """
+    decoder = language_model(root)
+    head = decoder and decoder.get_output_embeddings()
+    with ExitStack() as stack:
+        if head is not None and not any(found.wrapper.func is _call_head for found in patches(head.forward)):
+            stack.enter_context(patched(head, "forward", _call_head, head, get_accelerator().name, _warn_of_logits))
+        stack.enter_context(patched(root, "forward", _call_scoring, score))
+        stack.enter_context(patched(root, "forward", _call_outermost))
+        yield
+
+
+def _call_scoring(score: Callable[[Any], Tensor], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+    with _setting(_labelled, _autograd_state()):
+        return score(forward(*args, **kwargs))
+
+
+def _warn_of_logits(reason: str = _READS_LOGITS) -> None:
+    advice = " If FSDP has made the head a unit, pass Booster(fused_loss=True)." * ("hook" in reason)
+    warnings.warn(f"This model's whole logits have to be made: {reason}.{advice}", stacklevel=2)
+
+
 class _FallBack:
     def __init__(self, model_class: str, outcome: Outcome, name: str) -> None:
         self.model_class, self.outcome, self.name = model_class, outcome, name
 
-    def __call__(self, reason: str = "it reads or changes its logits in a way that needs them all") -> None:
+    def __call__(self, reason: str = _READS_LOGITS) -> None:
         if self.name not in self.outcome.declined:
             self.outcome.decline(self.name, reason)
             warnings.warn(f"fused_loss=True falls back to {self.model_class}'s own loss: {reason}.", stacklevel=5)
@@ -82,9 +110,7 @@ def _head_obstacle(head: nn.Module) -> str | None:
 
 
 def _is_linear(layer: Any) -> bool:
-    forward = layer.forward
-    while isinstance(getattr(forward, "__self__", None), Patch):
-        forward = forward.__self__.inner
+    *_, forward = layer.forward, *(found.inner for found in patches(layer.forward))
     if forward != MethodType(type(layer).forward, layer):
         return False
     if any(is_instance(layer, *adapter) for adapter in _ADAPTERS):
@@ -129,12 +155,12 @@ def _call_model(labels_position: int | None, forward: Callable[..., Any], /, *ar
     # With nothing labelled the loss is zero, not NaN.
     if (count := kwargs.get("num_items_in_batch")) is not None:
         kwargs["num_items_in_batch"] = count + (count == 0)
-    with _setting(_labelled, None if labels is None else _autograd_state()):
+    with _setting(_labelled, _labelled.get() if labels is None else _autograd_state()):
         return forward(*args, **kwargs)
 
 
 def _call_head(
-    head: nn.Module, tuned_for: str, fall_back: _FallBack, forward: Any, /, *args: Any, **kwargs: Any
+    head: nn.Module, tuned_for: str, fall_back: Callable[..., None], forward: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     calls, state = _calls.get(), _labelled.get()
     if calls is None or state is None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from ..errors import brief
 from .stand_in import try_on_stand_in
@@ -27,7 +28,8 @@ def takes_packed_rows(model: Any, longest: int) -> bool:
     """As they are, at any length up to `longest`."""
     lengths = [0, longest, *(limit for limit in _limits(model.config).values() if limit < longest)]
     reached = {scaled_limits(model.config, length) for length in lengths}
-    return not any(judge(type(model), model.config, limits).obstacle for limits in reached)
+    model_class = next(own for own in type(model).__mro__ if not issubclass(own, FSDPModule))
+    return not any(judge(model_class, model.config, limits).obstacle for limits in reached)
 
 
 def scaled_limits(config: Any, length: int) -> Limits:

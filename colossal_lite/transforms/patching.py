@@ -15,7 +15,7 @@ from .._compat import slots
 class Patch:
     """Holds what a patched method needs. It is an object and no closure, so a deep copy calls the copy's modules."""
 
-    def __init__(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, name: str, wrapper: functools.partial[Any]) -> None:
         self.owner, self.name, self.inner, self.wrapper = type(module), name, getattr(module, name), wrapper
 
     @property
@@ -32,6 +32,24 @@ class Patch:
 def patch(module: nn.Module, name: str, wrapper: Callable[..., Any], *context: Any) -> None:
     """From now on `module.name(...)` calls `wrapper(*context, previous_method, ...)`."""
     setattr(module, name, Patch(module, name, functools.partial(wrapper, *context)).method)
+
+
+@contextmanager
+def patched(module: nn.Module, name: str, wrapper: Callable[..., Any], *context: Any) -> Iterator[None]:
+    """As `patch`, but only inside."""
+    own = vars(module).get(name)
+    patch(module, name, wrapper, *context)
+    try:
+        yield
+    finally:
+        delattr(module, name) if own is None else setattr(module, name, own)
+
+
+def patches(method: Any) -> Iterator[Patch]:
+    """Those that make up `method`, from the outside in."""
+    while isinstance(found := getattr(method, "__self__", None), Patch):
+        yield found
+        method = found.inner
 
 
 def keep_patches(model: nn.Module, change: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,18 @@ def is_pretrained_model(model: object) -> bool:
     return is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def language_model(model: Any) -> Any:
+    """The transformers decoder that `model` is, or that it adapts. None for any other model."""
+    inner = model.get_base_model() if is_peft_model(model) else model
+    return (
+        inner if is_pretrained_model(inner) and inner.can_generate() and not inner.config.is_encoder_decoder else None
+    )
+
+
+def adds_virtual_tokens(model: Any) -> bool:
+    return is_peft_model(model) and model.active_peft_config.is_prompt_learning
+
+
 def holds_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(is_instance(value, "transformers.cache_utils", "Cache") for value in (*args, *kwargs.values()))
 

@@ -1,4 +1,10 @@
+import numpy as np
+
 from colossal_lite.data.records import Records
+
+
+def arrays(item):
+    return np.array(item["input_ids"]), np.array(item["labels"])
 
 
 def chat(*texts, system=None):

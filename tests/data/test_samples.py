@@ -8,8 +8,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from colossal_lite.data.samples import load_samples, load_tokenizer
+from colossal_lite.data.samples import load_tokenizer, read_samples
 from colossal_lite.errors import UserError
+from tests.data.common import arrays
 from tests.tokenizer import CHAT_TEMPLATE, tiny_tokenizer
 
 from .common import chat
@@ -22,15 +23,15 @@ TWO_TURNS = chat("Q", "A", "R", "B", system="S")
 def marked(samples, tokenizer):
     """Each sample as text, with its trained tokens in brackets."""
     texts = []
-    for ids, labels in samples:
+    for ids, labels in map(arrays, samples):
         assert ids.dtype == labels.dtype == np.int64
         assert labels[0] == -100
         assert ((labels == ids) | (labels == -100)).all()
         runs = itertools.groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != -100)
         parts = [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs]
         texts.append("".join(f"[{text}]" if trained else text for text, trained in parts))
-    assert samples.lengths.tolist() == [len(ids) for ids, _ in samples]
-    assert samples.label_counts.tolist() == [(labels != -100).sum() for _, labels in samples]
+    assert samples.lengths.tolist() == [len(ids) for ids, _ in map(arrays, samples)]
+    assert samples.label_counts.tolist() == [(labels != -100).sum() for _, labels in map(arrays, samples)]
     return texts
 
 
@@ -39,7 +40,7 @@ def train_on(write):
     def train_on(record, template=CHAT_TEMPLATE, tokenizer=None):
         tokenizer = tokenizer or tiny_tokenizer()
         tokenizer.chat_template = template
-        samples = load_samples(write([record]), tokenizer, max_length=1000)
+        samples = read_samples(write([record]), tokenizer, max_length=1000)
         return marked(samples, tokenizer), "\n".join(samples.notes)
 
     return train_on
@@ -175,7 +176,7 @@ def test_the_prompt_keeps_generations_tokens_where_the_answer_would_merge_with_i
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.content + (':' if m.role == 'user' else '</s>') }}{% endfor %}"
     )
-    ids, labels = load_samples(write([chat("Q", "A")]), tokenizer, max_length=10)[0]
+    ids, labels = arrays(read_samples(write([chat("Q", "A")]), tokenizer, max_length=10)[0])
     assert [tokens[token] for token in ids] == ["▁", "Q", ":", "A", "</s>"]
     assert labels.tolist() == [-100, -100, -100, 5, 0]
 
@@ -183,20 +184,20 @@ def test_the_prompt_keeps_generations_tokens_where_the_answer_would_merge_with_i
 def test_maximum_length(write):
     tokenizer = tiny_tokenizer(chat_template=False)
     rows = [chat("Q", "12345"), chat("Q", "123456"), chat("1234567", "A"), chat("Q", "A", "long", "B"), chat("Q", "")]
-    samples = load_samples(write([*rows, {"text": "x" * 1_000_000}]), tokenizer, max_length=8)
+    samples = read_samples(write([*rows, {"text": "x" * 1_000_000}]), tokenizer, max_length=8)
     assert marked(samples, tokenizer) == ["Q\n[12345<|end|>]", "Q\n[123456]", "Q\n[A<|end|>]", "x[xxxxxxx]"]
     counts = {"records": 6, "samples": 4, "truncated": 3, "dropped": 2, "tokens": 28, "trained_tokens": 21}
     assert samples.counts == counts
     assert "Cut 3 records short at the maximum length of 8 tokens (line 2; line 4; line 6)." in samples.notes
     with pytest.raises(UserError, match=r"no usable record.*prompt alone fills"):
-        load_samples(write(rows[2:3]), tokenizer, max_length=8)
+        read_samples(write(rows[2:3]), tokenizer, max_length=8)
 
 
 def test_order_pickling_and_fingerprint(write):
     tokenizer = tiny_tokenizer(chat_template=False)
 
     def load(rows):
-        return load_samples(write(rows), tokenizer, max_length=100)
+        return read_samples(write(rows), tokenizer, max_length=100)
 
     samples = load([chat(*["Q", str(number)] * (1 + number % 3)) for number in range(600)])
     copy = pickle.loads(pickle.dumps(samples))
@@ -213,7 +214,7 @@ def test_memory_grows_by_little_more_than_the_token_ids(write):
         path = write([{"text": "x" * 99}] * records)
         tracemalloc.start()
         try:
-            load_samples(path, tokenizer, max_length=100)
+            read_samples(path, tokenizer, max_length=100)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -255,7 +256,7 @@ def test_load_tokenizer(tmp_path):
 @pytest.mark.parametrize(("question", "answer"), [("Two and two?", "Four."), ("Ends in a break\n", "\n\n  indented")])
 def test_real_tokenizers_get_generations_prompt(write, name, question, answer):
     tokenizer = load_tokenizer(name)
-    ids, labels = load_samples(write([chat(question, answer)]), tokenizer, max_length=100)[0]
+    ids, labels = arrays(read_samples(write([chat(question, answer)]), tokenizer, max_length=100)[0])
     if tokenizer.chat_template:
         prompt = tokenizer.apply_chat_template(chat(question)["messages"], add_generation_prompt=True)
     else:

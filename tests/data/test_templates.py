@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from colossal_lite.data import chat as chat_module
 from colossal_lite.data import encoding
 from colossal_lite.data import samples as samples_module
-from colossal_lite.data.samples import load_samples
+from colossal_lite.data.samples import read_samples
 from tests.tokenizer import tiny_tokenizer
 
 from .common import chat
@@ -21,7 +21,7 @@ def load(write):
     def load(source, *records, **options):
         tokenizer = tiny_tokenizer()
         tokenizer.chat_template = source
-        samples = load_samples(write(list(records)), tokenizer, max_length=10**9, **options)
+        samples = read_samples(write(list(records)), tokenizer, max_length=10**9, **options)
         return [text.replace("<|end|>", "$") for text in marked(samples, tokenizer)], samples
 
     return load

@@ -9,10 +9,10 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from colossal_lite.data.samples import load_samples
+from colossal_lite.data.samples import read_samples
 from colossal_lite.finetune.chat_files import adapter_card_lines, write_chat_files
 from colossal_lite.finetune.end_token import why_it_cannot_stop
-from tests.data.common import chat
+from tests.data.common import arrays, chat
 from tests.data.templates import FITTED, UNFITTED, A, Q, calling, record, result, template, with_calls
 from tests.tokenizer import tiny_tokenizer
 
@@ -56,13 +56,18 @@ def test_stock_transformers_writes_the_prompts_that_were_trained(tmp_path, write
     jobs, trained = [], []
     for number, (tokenizer, source, row) in enumerate(cases):
         tokenizer.chat_template = source
-        samples = load_samples(write([row]), tokenizer, max_length=1000)
+        samples = read_samples(write([row]), tokenizer, max_length=1000)
         (folder := tmp_path / str(number)).mkdir()
         write_chat_files(folder, tokenizer, samples, None)
         assert tokenizer.chat_template == source
         jobs.append((str(folder), row))
         trained.append(
-            [ids[:at].tolist() for ids, labels in samples for at in range(len(ids)) if labels[at - 1] < 0 <= labels[at]]
+            [
+                ids[:at].tolist()
+                for ids, labels in map(arrays, samples)
+                for at in range(len(ids))
+                if labels[at - 1] < 0 <= labels[at]
+            ]
         )
     command = [sys.executable, "-c", STOCK_PROMPTS]
     assert json.loads(subprocess.check_output(command, input=json.dumps(jobs), text=True)) == trained
@@ -73,7 +78,7 @@ def test_stock_generate_stops_at_the_token_that_was_trained(tmp_path, write):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|turn|>", "<|call|>"], special_tokens=True)
     tokenizer.chat_template = with_calls().replace("<|end|>", "{{ '<|call|>' if m.tool_calls else '<|turn|>' }}\n")
-    samples = load_samples(write([record(Q, A, Q, calling("Oslo"), result("3"), A)]), tokenizer, max_length=100)
+    samples = read_samples(write([record(Q, A, Q, calling("Oslo"), result("3"), A)]), tokenizer, max_length=100)
     model = tiny_llama(eos_token_id=2)
     model.model.embed_tokens.weight.fill_(1)
     model.lm_head.weight[259] = 1  # It says <|turn|> for ever.
@@ -113,7 +118,7 @@ def test_stock_generate_stops_at_the_token_that_was_trained(tmp_path, write):
 def test_the_tokenizer_keeps_an_end_token_that_is_trained_or_written(tmp_path, write, source, rows):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = source
-    write_chat_files(tmp_path, tokenizer, load_samples(write(rows), tokenizer, max_length=100), None)
+    write_chat_files(tmp_path, tokenizer, read_samples(write(rows), tokenizer, max_length=100), None)
     saved = AutoTokenizer.from_pretrained(tmp_path)
     assert (saved.eos_token, saved.chat_template) == ("<|end|>", source)
     assert GenerationConfig.from_pretrained(tmp_path).eos_token_id == ([2, 0] if source else 2)
@@ -123,7 +128,7 @@ def test_the_tokenizer_keeps_an_end_token_that_is_trained_or_written(tmp_path, w
 @torch.no_grad()
 def test_an_end_token_that_the_frozen_head_cannot_single_out_is_named(write, tied):
     tokenizer, model = tiny_tokenizer(), tiny_llama(tie_word_embeddings=tied)
-    samples = load_samples(write([chat("Q", "A")]), tokenizer, max_length=100)
+    samples = read_samples(write([chat("Q", "A")]), tokenizer, max_length=100)
     weight = model.lm_head.weight
     weight[260:] = weight[0]  # Tokens that end nothing may be alike.
     assert why_it_cannot_stop(model, tokenizer, samples, "all-linear") is None
@@ -143,5 +148,5 @@ def test_a_real_base_lacks_its_instruct_models_end_token(write, name, warns):
     model, data = AutoModelForCausalLM.from_pretrained(f"HuggingFaceTB/{name}"), write([chat("Q", "A")])
     for owner, expected in [(name, False), ("SmolLM2-135M-Instruct", warns)]:
         tokenizer = AutoTokenizer.from_pretrained(f"HuggingFaceTB/{owner}")
-        samples = load_samples(data, tokenizer, max_length=100)
+        samples = read_samples(data, tokenizer, max_length=100)
         assert bool(why_it_cannot_stop(model, tokenizer, samples, "all-linear")) == expected

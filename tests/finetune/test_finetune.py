@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from colossal_lite.cli import app
-from colossal_lite.data import steps
+from colossal_lite.data import StepLoader
 from colossal_lite.errors import UserError
 from colossal_lite.finetune import base
 from colossal_lite.finetune.assembly import load_model
@@ -81,10 +81,10 @@ def test_a_step_has_the_gradient_of_one_big_batch(plugin, family, files, tmp_pat
     settings = settings_for(
         files, tmp_path, family, plugin=plugin, full=True, batch_size=3, micro_tokens=45, max_grad_norm=0
     )
-    samples = prepare(settings, 1).train
-    for step, (loss, actual) in enumerate(zip(*run_ranks(2, step_gradients, settings)[1], strict=True)):
+    steps = StepLoader(prepare(settings, 1).train, 3, shuffle=True)
+    for items, loss, actual in zip(steps, *run_ranks(2, step_gradients, settings)[1], strict=True):
         model = transformers.AutoModelForCausalLM.from_pretrained(files / family)
-        ids, labels = zip(*(map(torch.from_numpy, samples[i]) for i in steps.step_samples(step, 7, 3, 0)), strict=True)
+        ids, labels = zip(*(map(torch.tensor, item.values()) for item in items), strict=True)
         pad = torch.nn.utils.rnn.pad_sequence
         expected = model(input_ids=pad(ids, True), labels=pad(labels, True, -100)).loss
         expected.backward()
@@ -107,7 +107,7 @@ def test_the_rank_count_and_the_plugin_dont_change_the_result(files, tmp_path):
 
 def held_out_loss(model, settings):
     samples = prepare(settings, 1).train
-    losses = [model(**steps.pack([samples[index]], "cpu")).loss.item() for index in range(len(samples))]
+    losses = [model(**{name: torch.tensor([row]) for name, row in item.items()}).loss.item() for item in samples]
     return (losses * samples.label_counts).sum() / samples.label_counts.sum()
 
 

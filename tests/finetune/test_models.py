@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 from safetensors.torch import load_file
 
+from colossal_lite.data import load_samples
+from tests.steps.common import plain_loss
 from tests.tokenizer import tiny_tokenizer
 from tests.zoo.configs import tiny_model
 
@@ -32,9 +35,11 @@ def test_asking_for_router_logits_keeps_packing_on(finetune):
     assert "one at a time" not in finetune(model=save("mixtral", output_router_logits=True), max_steps=1)
 
 
-def test_a_model_that_does_not_shift_its_labels_is_refused(finetune):
-    assert "would learn only to copy" in finetune(model=save("bart"), status=2)
-    assert not Path("run/run.json").exists()
+def test_a_model_whose_own_loss_does_not_shift_the_labels_still_learns_the_next_token(finetune):
+    finetune(model=save("bart"), max_steps=1, batch_size=6, bits=16)
+    items = load_samples("data.jsonl", tiny_tokenizer(chat_template=False))
+    model = transformers.AutoModelForCausalLM.from_pretrained("bart")
+    assert losses("run") == pytest.approx([plain_loss(model, items).item()], rel=1e-5)
 
 
 def test_experts_are_targeted_by_the_names_that_their_files_have(finetune):

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from colossal_lite import booster
-from colossal_lite.finetune import assembly
 from colossal_lite.finetune.output import Output
 from colossal_lite.finetune.preparation import load_config, prepare
 from colossal_lite.finetune.settings import Settings, flag
@@ -94,7 +93,6 @@ def measure(settings, device):
     booster.Context = functools.partial(booster.Context, tuned_for=device)
     job = prepare(settings, dist.get_world_size())
     training = Training(job, Output(settings.output))
-    assembly.set_training(training.model, True)
     training._train_step()
     gc.collect()
     meter = Meter()

@@ -13,11 +13,11 @@ import transformers
 from safetensors import safe_open
 
 from colossal_lite import Booster
-from colossal_lite.data.steps import pack
 from colossal_lite.distributed import shards
 from colossal_lite.kernels import tiled_attention
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchFSDPPlugin
 from colossal_lite.quantization import Linear4bit
+from colossal_lite.steps.dealing import pack
 from tests.ranks import relative_error
 from tests.zoo.configs import tiny_model
 

@@ -20,7 +20,7 @@ EVALUATING, GENERATING, TRAINING, BACKWARD, LOCAL_BACKWARD = range(5)
 _NEEDS_GATHER, _FLAGS = 8, 16
 
 
-def _gather(unit: Any) -> None:
+def gather(unit: Any) -> None:
     # The buffers are reused, and training can't use ones that were made in inference mode.
     with torch.inference_mode(False), torch.no_grad():
         unit.unshard()
@@ -45,7 +45,7 @@ class Lockstep:
         unit = self._units[index]
         self._exchange(index * _FLAGS + purpose + _NEEDS_GATHER * (not is_gathered(unit)))
         if torch.is_inference_mode_enabled() and not is_gathered(unit):
-            _gather(unit)
+            gather(unit)
 
     def finish_pass(self) -> None:
         while max(self._exchange(_PASS_DONE)) >= 0:
@@ -73,7 +73,7 @@ class Lockstep:
             unit = self._units[index]
             keep = is_gathered(unit) or index == own // _FLAGS
             unit.reshard()
-            _gather(unit)
+            gather(unit)
             if not keep:
                 unit.reshard()
         return messages

@@ -16,22 +16,32 @@ from ..._compat import (
     is_view,
     prepare_backward,
     sharded_parameters,
+    start_as_root,
     tree_leaves,
     tree_map_only,
 )
+from ...accelerator import free_memory
+from ...distributed.meetings import meet
 from ...distributed.peers import Peers
 from ...transforms.patching import patch
-from ...transforms.structure import is_pretrained_model
+from ...transforms.structure import is_peft_model, is_pretrained_model
 from ..backward import DataParallelModel, on_gradients
-from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep
+from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep, gather
+
+# Of gradients that a rank may keep whole through a step. An adapter's always may be.
+_SMALL_GRADIENT_BYTES = 1 << 28
+
+
+def keeps_whole_gradients(has_adapter: bool, trained_bytes: int) -> bool:
+    return has_adapter or trained_bytes <= _SMALL_GRADIENT_BYTES
 
 
 class FSDPModel(DataParallelModel):
     module: Any
 
-    def __init__(self, root: nn.Module, peers: Peers, lockstep: Lockstep) -> None:
+    def __init__(self, root: nn.Module, peers: Peers, lockstep: Lockstep, reshards_after_forward: bool) -> None:
         super().__init__(root, peers)
-        self._lockstep = lockstep
+        self._lockstep, self._reshards_after_forward, self._is_whole = lockstep, reshards_after_forward, False
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._syncing, self._generating, self._depth = True, False, 0
@@ -44,8 +54,9 @@ class FSDPModel(DataParallelModel):
         root.register_forward_hook(self._finish_forward)
         root.register_forward_hook(self._leave, always_call=True)
         if hasattr(root, "generate"):
+            unhooked = root.generate
             register_fsdp_forward_method(root, "generate")
-            patch(root, "generate", self._generate)
+            patch(root, "generate", self._generate, unhooked)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         _refuse_copy(memo)
@@ -67,9 +78,38 @@ class FSDPModel(DataParallelModel):
         )
 
     def _reshard(self) -> None:
-        if not self._depth:
+        if not (self._depth or self._is_whole):
             for unit in self._units:
                 unit.reshard()
+
+    def _may_defer_reduction(self) -> bool:
+        trained_bytes = sum(parameter.nbytes for parameter in self._named.values() if parameter.requires_grad)
+        return keeps_whole_gradients(is_peft_model(self.module), trained_bytes)
+
+    def _abandon_pass(self) -> None:
+        forget_pass(self.module)
+
+    @contextmanager
+    def _running_unevenly(self) -> Iterator[None]:
+        # As much again is left for activations and the key-value cache.
+        needed = 2 * sum(parameter.nbytes for parameter in self._named.values())
+        if not all(meet(self._peers, needed <= free_memory(self._peers.size))):
+            yield
+            self._lockstep.finish_epoch()
+            return
+        try:
+            self._is_whole = True
+            start_as_root(self.module)
+            for unit in self._units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                gather(unit)
+            yield
+        finally:
+            self._is_whole = False
+            for unit in self._units:
+                unit.set_reshard_after_forward(self._reshards_after_forward and unit is not self.module, recurse=False)
+            forget_pass(self.module)
+            self._reshard()
 
     def _drop_unsynchronized_gradients(self, parameters: Iterable[Tensor]) -> None:
         if not self._unsynchronized:
@@ -100,7 +140,7 @@ class FSDPModel(DataParallelModel):
     def _enter(self, index: int, *_: Any) -> None:
         self._depth += index == self._root_index
         # Outside the root's forward, a unit runs only to recompute activations.
-        if self._depth:
+        if self._depth and not self._is_whole:
             self._entered_backward.clear()
             without_gradients = GENERATING if self._generating else EVALUATING
             self._lockstep.enter(index, TRAINING if torch.is_grad_enabled() else without_gradients)
@@ -156,21 +196,23 @@ class FSDPModel(DataParallelModel):
                 unwatched.remove(name)
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
-        if self._depth == 1:
+        if self._depth == 1 and not self._is_whole:
             self._lockstep.finish_pass()
             self._watch_outputs(outputs)
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
         # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.
-        if not self._depth and (outputs is None or not torch.is_grad_enabled()):
+        if not (self._depth or self._is_whole) and (outputs is None or not torch.is_grad_enabled()):
             forget_pass(self.module)
 
     @torch.no_grad()
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, unhooked: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if any(map(is_pretrained_model, (self.module, getattr(self.module, "get_base_model", lambda: None)()))):
             # transformers would keep finished ranks decoding; here they only help with the gathers.
             kwargs["synced_gpus"] = False
+        if self._is_whole:  # FSDP's hook would reshard the root as it returns.
+            return unhooked(*args, **kwargs)
         was_generating, self._generating = self._generating, self._generating or not self._depth
         try:
             self._enter(self._root_index)

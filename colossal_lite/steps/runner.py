@@ -1,0 +1,205 @@
+"""A whole step on ranks that each run all of the model. A plugin that splits a sample or the model overrides this."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..accelerator import get_accelerator
+from ..distributed.meetings import failing_at_meetings, meet
+from ..distributed.peers import Peers
+from ..interface import ModelWrapper
+from ..transforms.deferred_logits import cross_entropy_at
+from ..transforms.fused_loss import returning
+from ..transforms.packing_trial import takes_packed_rows
+from ..transforms.structure import adds_virtual_tokens, language_model
+from . import dealing, generation, items
+from .items import IGNORED, Item, Sample
+
+LossFunction = Callable[[Any, Any], Tensor]
+# Run by a rank with nothing to do, which still has to take part in the others' collectives.
+_STAND_IN = Sample(np.array([0, 0]), np.array([IGNORED, 0]))
+# With one of these set, a model adds a term of its own to the cross-entropy.
+_FURTHER_LOSSES = ("output_router_logits", "z_loss_coefficient")
+
+
+class _MicroBatch(NamedTuple):
+    members: list[int]
+    rows: list[list[Sample]]  # As many on every rank; an empty one is for the stand-in.
+
+
+class StepRunner:
+    def __init__(self, model: ModelWrapper, peers: Peers) -> None:
+        self._model, self._peers, self._device = model, peers, get_accelerator().get_current_device()
+        self._decoder = language_model(model.unwrap())
+        self._config = self._decoder and self._decoder.config.get_text_config()
+
+    def forward_backward(
+        self,
+        given: Iterable[Any],
+        loss_fn: LossFunction | None,
+        micro_tokens: int,
+        backward: Callable[[Tensor], None],
+        no_sync: Callable[[], AbstractContextManager[Any]],
+    ) -> Tensor:
+        step, micro_batches = self._deal("forward_backward", given, micro_tokens)
+        label_count = sum(sample.label_count for item in step for sample in item.samples) or 1
+        further = next((name for name in _FURTHER_LOSSES if getattr(self._config, name, None)), None)
+        if further and loss_fn is not None:
+            warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        for batch in micro_batches:
+            defers = batch is not micro_batches[-1] and self._model._may_defer_reduction()
+            with no_sync() if defers else nullcontext():
+                with self._undone_on_failure(), failing_at_meetings(self._peers):
+                    if loss_fn is None:
+                        parts = [self._summed_loss(row, bool(further)) / label_count for row in batch.rows]
+                    else:
+                        parts = self._custom_losses([step[index] for index in batch.members], batch.rows, loss_fn)
+                    loss = torch.stack(parts).sum()
+                # The plugins average over the ranks, and these parts have to add up.
+                backward(loss * self._peers.size)
+            total += loss.detach()
+        return self._sum_over_ranks(total).to(loss.dtype)
+
+    @torch.no_grad()
+    def log_probs(self, given: Iterable[Any], micro_tokens: int) -> list[Any]:
+        step, micro_batches = self._deal("log_probs", given, micro_tokens)
+        sizes = [sum(sample.label_count for sample in item.samples) for item in step]
+        values = torch.zeros(sum(sizes), device=self._device)
+        by_item = values.split(sizes)
+        with _evaluating(self._model), failing_at_meetings(self._peers):
+            for members, rows in micro_batches:
+                own = torch.cat([self._log_probs(row) for row in rows]).split([sizes[index] for index in members])
+                for index, part in zip(members, own, strict=True):
+                    by_item[index].copy_(part)
+        return _split(self._sum_over_ranks(values), step)
+
+    @torch.no_grad()
+    def generate(self, given: Iterable[Any], seed: int, options: dict[str, Any]) -> list[list[int]]:
+        with failing_at_meetings(self._peers):
+            generator = generation.Generator(self._model, self._decoder, options)
+            prompts = items.read_prompts(given, self._vocabulary)
+        self._require_same("generate", "prompts and options", items.digest(generator.settings, prompts))
+        seed = self._peers.gather(seed)[0]
+        longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+        own = {index: prompts[index] for index in longest_first[self._peers.rank :: self._peers.size]}
+        with _evaluating(self._model), failing_at_meetings(self._peers), self._model._running_unevenly():
+            answers = generator.answer(own, seed)
+        everyones = {index: answer for part in self._peers.gather(answers) for index, answer in part.items()}
+        return [everyones[index] for index in range(len(prompts))]
+
+    @property
+    def _vocabulary(self) -> float:
+        """An id that is out of range would take a GPU's whole process down."""
+        embeddings = self._decoder and self._decoder.get_input_embeddings()
+        sizes = getattr(embeddings, "num_embeddings", None), getattr(self._config, "vocab_size", None)
+        return max(filter(None, sizes), default=math.inf)
+
+    def _deal(self, call: str, given: Iterable[Any], micro_tokens: int) -> tuple[list[Item], list[_MicroBatch]]:
+        """The step, and this rank's part of it."""
+        with failing_at_meetings(self._peers):
+            if not isinstance(micro_tokens, numbers.Integral) or micro_tokens < 1:
+                raise ValueError(f"micro_tokens must be a whole number above 0, got {micro_tokens!r}.")
+            step = items.read_items(given, self._vocabulary)
+            run = [item.labelled for item in step]
+            lengths = [sum(len(sample.ids) for sample in samples) for samples in run]
+            packs = self._packs(max([micro_tokens, *(n for n, own in zip(lengths, run, strict=True) if len(own) > 1)]))
+        facts = call, int(micro_tokens), packs, [len(item.samples) for item in step]
+        arrays = (array for item in step for sample in item.samples for array in sample)
+        self._require_same(call, "items and micro_tokens", items.digest(facts, arrays))
+
+        costs = [sum(dealing.cost(self._config, len(s.ids), s.label_count) for s in samples) for samples in run]
+        dealt, micro_batches = dealing.deal(lengths, self._peers.size, micro_tokens if packs else 1, costs), []
+        for side_by_side in zip(*dealt, strict=True):
+            samples = [[sample for index in members for sample in run[index]] for members in side_by_side]
+            own, most = samples[self._peers.rank], max(1, *map(len, samples))
+            rows = [own] if packs else [own[at : at + 1] for at in range(most)]
+            micro_batches.append(_MicroBatch(side_by_side[self._peers.rank], rows))
+        return step, micro_batches
+
+    def _packs(self, longest: int) -> bool:
+        is_plain = self._decoder is not None and not adds_virtual_tokens(self._model.unwrap())
+        return is_plain and takes_packed_rows(self._decoder, longest)
+
+    def _require_same(self, call: str, what: str, digest: int) -> None:
+        digests = meet(self._peers, digest)
+        if other := next((rank for rank, theirs in enumerate(digests) if theirs != digests[0]), None):
+            raise ValueError(
+                f"Every rank must call {call}() with the same {what}, but ranks 0 and {other} differ. Pass the whole "
+                "step on each, as StepLoader gives it, and not a rank's share."
+            )
+
+    def _custom_losses(self, members: list[Item], rows: list[list[Sample]], loss_fn: LossFunction) -> list[Tensor]:
+        values = torch.cat([self._log_probs(row) for row in rows])
+        # Whatever the items' losses use, backward has to enter the model as on the other ranks.
+        parts = [values[:0].sum()]
+        for item, log_probs in zip(members, _split(values, members), strict=True):
+            part = loss_fn(item.given, log_probs)
+            if not isinstance(part, Tensor | numbers.Real) or torch.as_tensor(part).numel() != 1:
+                found = f"a tensor of shape {tuple(part.shape)}" if isinstance(part, Tensor) else repr(part)
+                raise TypeError(f"loss_fn must return one number, the item's part of the loss, but gave {found:.60}.")
+            parts.append(torch.as_tensor(part).reshape(()).to(values))
+        return parts
+
+    def _summed_loss(self, row: list[Sample], is_models_own: bool) -> Tensor:
+        if is_models_own:
+            with returning(self._model.unwrap(), lambda outputs: outputs.loss):
+                return self._model(**dealing.pack(row or [_STAND_IN])) * sum(sample.label_count for sample in row)
+        return self._cross_entropy(row or [_STAND_IN], "sum") * bool(row)
+
+    def _log_probs(self, row: list[Sample]) -> Tensor:
+        return -self._cross_entropy(row or [_STAND_IN], "none")[: None if row else 0]
+
+    def _cross_entropy(self, row: list[Sample], reduction: str) -> Tensor:
+        inputs, labels = dealing.pack(row), np.concatenate([sample.labels for sample in row])
+        del inputs["labels"]
+        labelled = np.flatnonzero(labels != IGNORED)
+        # Counted from the end, as a tuned prompt comes before the row.
+        places, targets = torch.from_numpy(np.stack([labelled - 1 - len(labels), labels[labelled]])).to(self._device)
+
+        def score(outputs: Any) -> Tensor:
+            return cross_entropy_at(getattr(outputs, "logits", outputs), places, targets, reduction)
+
+        with returning(self._model.unwrap(), score):
+            return self._model(**inputs, return_dict=True) if self._decoder else self._model(inputs["input_ids"])
+
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+        if self._peers.size > 1 and values.numel():
+            dist.all_reduce(values, group=self._peers.group)
+        return values
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._model._abandon_pass()
+            self._model.zero_grad()
+            error.add_note("The step is incomplete, so the model's gradients were cleared.")
+            raise
+
+
+def _split(values: Tensor, members: list[Item]) -> list[Any]:
+    parts = iter(values.split([sample.label_count for item in members for sample in item.samples]))
+    return [item.shaped([next(parts) for _ in item.samples]) for item in members]
+
+
+@contextmanager
+def _evaluating(model: ModelWrapper) -> Iterator[None]:
+    """Each module gets its own mode back, which `train()` wouldn't do."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
