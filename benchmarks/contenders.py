@@ -174,13 +174,9 @@ def trl_dpo(job, checkpointing):
     rows = [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for (prompt, chosen), (_, rejected) in sides]
     dtype = torch.float32 if job.settings.precision == "fp32" else DTYPE
     model, clock = stock_model(job.settings, dtype), Clock()
-    adapter = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
     config = DPOConfig(**trainer_options(job, dtype), beta=job.settings.beta, gradient_checkpointing=checkpointing)
     inputs = {"train_dataset": Dataset.from_list(rows), "processing_class": job.tokenizer, "callbacks": [clock]}
     trainer = DPOTrainer(model, args=config, **inputs)
-    if dtype == torch.float32:  # On a quantized base, TRL rounds the adapter to bf16.
-        for weight, exact in adapter.items():
-            weight.data = exact
     if checkpointing and get_accelerator().name == "cpu":
         for register in (model.register_forward_pre_hook, model.register_forward_hook):
             register(lambda *_: host_memory.return_freed_memory())

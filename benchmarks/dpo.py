@@ -1,4 +1,4 @@
-"""Pairs a second and peak memory of `finetune --objective dpo`, beside TRL's DPOTrainer. With --parity, their losses."""
+"""Pairs a second and peak memory of `finetune --objective dpo` and TRL's DPOTrainer; with --parity, their losses."""
 
 import argparse
 import json
@@ -48,9 +48,8 @@ def compare_speeds(arguments, options):
     print("| | pairs/s | peak memory a rank, GB | last loss |\n|---|---|---|---|")
     for name, runs in results.items():
         speed = ranks.spread([run["steps_a_second"] * arguments.batch_size for run in runs], 3)
-        print(
-            f"| {name} | {speed} | {ranks.spread([run['memory'] for run in runs], 2)} | {runs[0]['losses'][-1]:.3f} |"
-        )
+        memory = ranks.spread([run["memory"] for run in runs], 2)
+        print(f"| {name} | {speed} | {memory} | {runs[0]['losses'][-1]:.3f} |")
 
 
 def main():

@@ -18,6 +18,7 @@ NOT_TORCHS = {
     *("_attn_implementation", "_supports_sdpa", "_init_weights", "_no_split_modules"),
     *("_keep_in_fp32_modules", "_keys_to_ignore_on_load_unexpected"),
     *("_auto_class", "_get_dtype_plan", "_maybe_include_all_linear_layers", "_check_lora_target_modules_mamba"),
+    *("_prepare_generation_config", "_get_logits_processor", "_get_stopping_criteria"),
     *STANDARD,
 }
 

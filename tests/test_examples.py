@@ -1,6 +1,5 @@
 """Each example runs as a script on one process and through `main` on two ranks, and learns what it sets out to."""
 
-import math
 import os
 import re
 import runpy
@@ -18,7 +17,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from torch.distributed.run import main as torchrun
 
-from examples import bert_classifier, custom_plugin, ddp, dpo, fsdp, fsdp_qlora, image_classifier
+from examples import bert_classifier, custom_plugin, ddp, dpo, fsdp, fsdp_qlora, grpo, image_classifier
 from tests.models import assert_close, build, global_batch, own_part, sgd, weights
 from tests.ranks import run_ranks, run_unlaunched
 
@@ -40,7 +39,8 @@ def as_script(name, folder):
         ("fsdp_qlora.py", r"After Sat: Sun\nAfter Sun: Mon\n"),
         ("image_classifier.py", r"accuracy: (100|9[5-9])\.\d%"),
         ("bert_classifier.py", r"(100|9[5-9])\.\d% after"),
-        ("dpo.py", r"0\.693 before, 0\.0"),
+        ("dpo.py", r"epoch 3: held-out reward margin [2-9]"),
+        ("grpo.py", r"(?s)step 0: mean reward 0\.0.*step 29: mean reward (0\.[4-9]|1)"),
         ("custom_plugin.py", r"true weights: [0-4]\.\d+%"),
     ],
     ids=lambda value: value if value.endswith(".py") else "",
@@ -121,11 +121,20 @@ def test_the_bert_classifier_learns_and_opens_with_from_pretrained(tmp_path):
 
 
 @pytest.mark.parametrize("plugin", dpo.PLUGINS)
-def test_dpo_starts_at_its_reference_and_learns_the_preference(plugin, tmp_path):
-    before, after = run_ranks(2, dpo.main, ["--plugin", plugin, "--output", str(tmp_path)])[0]
-    assert before == pytest.approx(math.log(2), abs=1e-2)
-    assert after < 0.1
+def test_dpos_held_out_reward_rises(plugin, tmp_path):
+    margins, others = run_ranks(2, dpo.main, ["--plugin", plugin, "--output", str(tmp_path)])
+    assert margins == others == sorted(margins) and margins[-1] > 2 * margins[0] > 0
     assert all(values.any() for values in load_file(tmp_path / "adapter_model.safetensors").values())
+
+
+def test_grpos_reward_rises():
+    rewards, others = run_ranks(2, grpo.main, [])
+    assert rewards == others and rewards[0] < 0.1 and min(rewards[-3:]) > 0.4
+
+
+@pytest.mark.parametrize("name", ["dpo.py", "grpo.py"])
+def test_the_preference_examples_stay_short(name):
+    assert len((EXAMPLES / name).read_text().splitlines()) < 80
 
 
 def accumulate_under_the_custom_plugin():

@@ -49,6 +49,16 @@ def test_json_prints_records_alone_and_reads_back(run, write):
     assert run("inspect", write(out), "--json") == (0, out, "")
 
 
+def test_preference_pairs_show_both_sides_and_read_back(run, write, tmp_path):
+    tiny_tokenizer(chat_template=False).save_pretrained(tmp_path / "model")
+    path = write([{"prompt": "Q", "chosen": "Good", "rejected": "Bad"}])
+    status, out, _ = run("inspect", path, "--objective", "dpo", "--model", tmp_path / "model")
+    assert status == 0 and out.index("Pairs") < out.index("⟦Good<|end|>⟧") < out.index("⟦Bad<|end|>⟧")
+    printed = run("inspect", path, "--objective", "dpo", "--json")
+    assert json.loads(printed[1]) == {"chosen": chat("Q", "Good")["messages"], "rejected": chat("Q", "Bad")["messages"]}
+    assert run("inspect", write(printed[1]), "--objective", "dpo", "--json") == printed
+
+
 def test_several_files_and_context_fields(run, write):
     files = write([{"question": "Q", "answer": "A", "a": "1", "b": "2"}]), write("prompt,answer,b\nR,B,3\n", "b.csv")
     status, out, err = run("inspect", *files, "--context-field", "b", "--context-field", "a", "--json")

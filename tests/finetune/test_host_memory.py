@@ -19,7 +19,7 @@ def private_megabytes():
 def growth_over_many_shapes(bounded):
     if bounded:
         settings = SimpleNamespace(batch_size=2, micro_tokens=2048)
-        job = SimpleNamespace(settings=settings, train=SimpleNamespace(lengths=np.array([30, 50])))
+        job = SimpleNamespace(settings=settings, train=SimpleNamespace(lengths=np.array([30, 50]), pairs=False))
         host_memory.bound_kernel_caches(job, ranks=2)
     rows, weight = torch.ones(2, 1100, 64, dtype=torch.bfloat16)
     counts = np.random.default_rng(0).permutation(range(100, 1100))

@@ -257,7 +257,7 @@ def test_context_fields_are_read_and_unused_ones_reported(finetune, write):
         "Held-out data",
     ]
     job = prepare(Settings("base", "data.jsonl", "other", context_field="memo").completed(), 1)
-    assert job.tokenizer.decode(job.train[0][0]).count("It was Ann.") == 1
+    assert job.tokenizer.decode(job.train[0]["input_ids"]).count("It was Ann.") == 1
     assert job.train.counts == summary()["data"]
 
 

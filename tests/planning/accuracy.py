@@ -6,6 +6,7 @@ import json
 import tempfile
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,9 @@ SETUPS = [
     ("gpt2", 2, "cpu", {"plugin": "fsdp", "full": True, "precision": "fp32", "optimizer": "adamw-8bit"}),
     ("mixtral", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean"}),
 ]
+
+# These small models stand for ones whose whole gradients no rank could keep.
+as_if_large = mock.patch("colossal_lite.plugins.fsdp.model._SMALL_GRADIENT_BYTES", 0)
 
 
 class Meter(TorchDispatchMode):
@@ -88,6 +92,7 @@ def save_model(folder, family, layers, dtype=torch.bfloat16, **options):
     Path(folder, "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+@as_if_large
 def measure(settings, device):
     """The second step, in which the optimizer has its state, with the kernels and chunks chosen as for `device`."""
     booster.Context = functools.partial(booster.Context, tuned_for=device)
@@ -102,6 +107,7 @@ def measure(settings, device):
     return {"peak": meter.peak, "traffic": meter.sent}
 
 
+@as_if_large
 def predict(settings, ranks, device):
     lengths, micro_batches = largest_micro_batch(settings, ranks)
     trace = trace_micro_batch(load_config(settings.model), settings, lengths, device)
