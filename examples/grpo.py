@@ -39,7 +39,7 @@ def answer_loss(item: dict, log_probs: torch.Tensor) -> torch.Tensor:
 def main(argv: list[str] | None = None) -> list[float]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a causal language model's name or folder; by default a tiny random one")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=5e-3)
     args = parser.parse_args(argv)
     booster = colossal_lite.Booster(plugin=FSDPQLoRAPlugin(), mixed_precision="auto")

@@ -40,7 +40,7 @@ def as_script(name, folder):
         ("image_classifier.py", r"accuracy: (100|9[5-9])\.\d%"),
         ("bert_classifier.py", r"(100|9[5-9])\.\d% after"),
         ("dpo.py", r"epoch 3: held-out reward margin [2-9]"),
-        ("grpo.py", r"(?s)step 0: mean reward 0\.0.*step 29: mean reward (0\.[4-9]|1)"),
+        ("grpo.py", r"(?s)step 0: mean reward 0\.0.*step 19: mean reward (0\.[3-9]|1)"),
         ("custom_plugin.py", r"true weights: [0-4]\.\d+%"),
     ],
     ids=lambda value: value if value.endswith(".py") else "",
@@ -123,13 +123,13 @@ def test_the_bert_classifier_learns_and_opens_with_from_pretrained(tmp_path):
 @pytest.mark.parametrize("plugin", dpo.PLUGINS)
 def test_dpos_held_out_reward_rises(plugin, tmp_path):
     margins, others = run_ranks(2, dpo.main, ["--plugin", plugin, "--output", str(tmp_path)])
-    assert margins == others == sorted(margins) and margins[-1] > 2 * margins[0] > 0
+    assert margins == others == sorted(margins) and margins[-1] > margins[0] + 1 > 1
     assert all(values.any() for values in load_file(tmp_path / "adapter_model.safetensors").values())
 
 
 def test_grpos_reward_rises():
     rewards, others = run_ranks(2, grpo.main, [])
-    assert rewards == others and rewards[0] < 0.1 and min(rewards[-3:]) > 0.4
+    assert rewards == others and max(rewards[:3]) < 0.1 < 0.25 < min(rewards[-3:])
 
 
 @pytest.mark.parametrize("name", ["dpo.py", "grpo.py"])

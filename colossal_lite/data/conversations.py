@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from .entries import Account, Entry, Unusable
-from .flags import as_flag
-from .layouts import CHOSEN, REJECTED, USUAL_ANSWERS, Layout
+from .entries import Account, Entry
+from .layouts import REJECTED, USUAL_ANSWERS, Layout
 from .messages import Message, as_context, as_messages, holds_messages, is_message, last_role, said, words
 from .parts import is_part
-from .preferences import as_transcript, has_rejected, take_preferred, take_rejected
+from .preferences import as_transcript, has_rejected, take_preferred, take_side
 from .values import as_text, is_blank, unpacked
 
 
@@ -25,7 +24,7 @@ class Conversation:
             given = as_messages(record.pop(layout.chat), layout.chat, self._account)
         else:
             given = [] if layout.prompt is None else self._turns(layout.prompt, record.pop(layout.prompt), "user")
-        answer = self._rejected(given) if side == "rejected" else self._answer(given, named)
+        answer = self._answer(given, named)
         self.is_ranked = self.is_ranked or has_rejected(record)
         # The message that further fields of the prompt are added to, if it isn't the user's first.
         self.prompt = given[-1] if given and layout.chat is None and not _has_prompt(answer) else None
@@ -57,6 +56,8 @@ class Conversation:
             is_answer = not isinstance(value, list | dict) or holds_messages(value) or is_message(value)
             response = record.find(*USUAL_ANSWERS) if is_answer else None
         needed = response is None and (is_asking or self._layout.chat is None)
+        if self._side and (rival := take_side(record, self._side, needed=needed, named=named)):
+            return self._ranked(given, *rival)
         if not named and record.left.keys() - {response} and (best := take_preferred(record, needed=needed)):
             return self._ranked(given, *best)
         if response is None:
@@ -64,17 +65,6 @@ class Conversation:
         # After a plain prompt, an answer that spells out messages is what the model should write.
         packed = self._has_turns or is_asking or has_rejected(record)
         return self._turns(response, record.pop(response), "assistant", may_be_packed=packed)
-
-    def _rejected(self, given: list[Message]) -> list[Message]:
-        if worst := take_rejected(self._record):
-            self._record.take(*CHOSEN)  # A "No" would be read as a flag next.
-            return self._ranked(given, *worst)
-        if self._record.has(*REJECTED) and as_flag(self._record.peek(*REJECTED)) is None:
-            raise Unusable("with no rejected answer")
-        raise ValueError(
-            "--objective dpo needs a preferred and a rejected answer in each record, and found no rejected one. "
-            "Store the two as 'chosen' and 'rejected'"
-        )
 
     def _ranked(self, given: list[Message], name: str, value: Any) -> list[Message]:
         self.is_ranked = True

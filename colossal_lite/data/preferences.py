@@ -42,17 +42,29 @@ def take_preferred(record: Entry, *, needed: bool) -> tuple[str, Any] | None:
     return None
 
 
-def take_rejected(record: Entry) -> tuple[str, Any] | None:
-    """The worst answer's field and value."""
-    if has_rejected(record):
-        name = str(record.find(*REJECTED))
-        return name, record.pop(name)
-    if len(numbered := _numbered(record)) == 2:
+def take_side(record: Entry, side: str, *, needed: bool, named: bool) -> tuple[str, Any] | None:
+    """The field and value of one answer of a pair. None if the chosen one is found as it is without a rival."""
+    chosen, rejected = record.peek(*CHOSEN), record.peek(*REJECTED)
+    numbered = _numbered(record) if needed else {}
+    # Answers such as "0" and "No" look like flags, which they are only beside another answer.
+    are_answers = not (is_blank(chosen) or is_blank(rejected)) and (needed or as_flag(chosen) is None)
+    if side == "chosen" and (named or len(numbered) > 1 or not are_answers):
+        return None
+    if len(numbered) == 2:
         (name,) = set(numbered.values()) - {_pointed_at(record, numbered)}
         return name, record.pop(name)
+    if len(numbered) < 2 and (are_answers or has_rejected(record)):
+        own, other = (CHOSEN, REJECTED) if side == "chosen" else (REJECTED, CHOSEN)
+        record.take(*other)
+        return (name := str(record.find(*own))), record.pop(name)
     if (several := record.find(*CANDIDATES)) and isinstance(unpacked(record.left[several]), list):
         return several, _best(record, several, worst=True)
-    return None
+    if record.has(*REJECTED) and is_blank(rejected):
+        raise Unusable("with no rejected answer")
+    raise ValueError(
+        "--objective dpo needs a preferred and a rejected answer in each record, and found no rejected one. "
+        "Store the two as 'chosen' and 'rejected'"
+    )
 
 
 def _numbered(record: Entry) -> dict[str, str]:

@@ -19,11 +19,13 @@ LAYOUTS = {
         "chosen": {"from": "gpt", "value": "Good"},
         "rejected": {"from": "gpt", "value": "Bad"},
     },
+    "a finished chat": {"messages": PAIR["chosen"], "chosen": GOOD, "rejected": "Bad"},
     "OpenAI": {"input": {"messages": [user("Q")]}, "preferred_output": GOOD, "non_preferred_output": BAD},
     "Alpaca": {"Instruction": "Q", "input": "", "Rejected": "Bad", "Chosen": "Good"},
     "hh-rlhf": {"chosen": "\n\nHuman: Q\n\nAssistant: Good", "rejected": "\n\nHuman: Q\n\nAssistant: Bad"},
     "ms-swift": {"messages": PAIR["chosen"], "rejected_response": "Bad"},
     "a winner": {"prompt": "Q", "response_a": "Bad", "response_b": "Good", "winner": "model_b"},
+    "pointers": {"prompt": "Q", "answer_a": "Bad", "answer_b": "Good", "chosen": "b", "rejected": "a"},
     "scores": {"prompt": "Q", "responses": ["Fair", "Bad", "Good"], "scores": [2, 1, 3]},
 }
 
@@ -42,10 +44,10 @@ def test_every_layout_gives_the_same_pair(layout, write):
 
 
 def test_a_table_whose_answers_look_like_flags_and_numbers(write):
-    pairs = read(write("Survey\nPrompt;Chosen;Rejected\nQ;No;Yes\n;;\nR;007;7.0\n", "a.csv"), pairs=True)
+    pairs = read(write("Survey\nPrompt;Chosen;Rejected\nQ;No;Yes\n;;\nR;007;7.0\nS;12;0\nT;0;1\n", "a.csv"), pairs=True)
     assert pairs == [
         {"chosen": chat(*texts[:2])["messages"], "rejected": chat(*texts[::2])["messages"]}
-        for texts in (("Q", "No", "Yes"), ("R", "007", "7.0"))
+        for texts in (("Q", "No", "Yes"), ("R", "007", "7.0"), ("S", "12", "0"), ("T", "0", "1"))
     ]
 
 
@@ -74,6 +76,8 @@ def test_two_texts_have_their_common_start_as_a_prompt(write):
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "two answers are the same"),
         ({"prompt": "Q", "chosen": "A", "rejected": ""}, "no rejected answer"),
+        ({"prompt": "Q", "chosen": "A", "rejected": None}, "no rejected answer"),
+        ({"prompt": "Q", "chosen": "", "rejected": "B"}, "answer"),
         ({"chosen": [user("Q"), *GOOD], "rejected": [user("R"), *BAD]}, "different prompts"),
         ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "tie"}, "no clear preference"),
     ],
@@ -84,7 +88,9 @@ def test_a_useless_pair_is_dropped_and_counted(record, reason, write):
     assert "Dropped 1 record" in notes and reason in notes
 
 
-@pytest.mark.parametrize("record", [{"prompt": "Q", "completion": "A"}, chat("Q", "A"), {"text": "T"}])
+@pytest.mark.parametrize(
+    "record", [{"prompt": "Q", "completion": "A"}, chat("Q", "A") | {"chosen": True, "rejected": False}, {"text": "T"}]
+)
 def test_a_record_that_is_no_pair_names_the_fix(record, write):
     with pytest.raises(UserError, match=r"line 2: .*'chosen' and 'rejected'"):
         read(write([PAIR, record]), pairs=True)
@@ -102,7 +108,13 @@ def test_under_a_limit_both_sides_keep_one_prompt(write):
 
 def test_load_samples_gives_items_and_speaks_of_its_own_arguments(write):
     tokenizer, path = tiny_tokenizer(chat_template=False), write("q,a,memo\nQ,A,M\nR,B,N\n", "a.csv")
-    samples = load_samples([path, path], tokenizer, prompt_field="q", response_field="a", context_fields="memo")
+    samples = load_samples(
+        [path, write("q,a,memo\nQ,A,M\nR,B,N\n", "b.csv")],
+        tokenizer,
+        prompt_field="q",
+        response_field="a",
+        context_fields="memo",
+    )
     assert len(samples) == 4 and samples[1:] == list(samples)[1:]
     assert trained(tokenizer, samples[-1]) == ("R\n\nN\n", "B<|end|>")
     with pytest.raises(ValueError, match="prompt_field") as error:

@@ -76,7 +76,7 @@ def assert_logs(margins):
     assert logged("loss")[0] == LN_2 and summary()["eval_loss_before"] == LN_2
     # At the first step all margins are 0 but for rounding, which decides their signs.
     assert torch.tensor([logged(name) for name in names]).T[1:] == pytest.approx(torch.tensor(steps[1:]), rel=1e-3)
-    assert [summary()[f"eval_{name}"] for name in names] == pytest.approx(held_out, rel=1e-3)
+    assert [summary()[f"eval_{name}"] for name in names] == pytest.approx(list(map(float, held_out)), rel=1e-3)
     assert summary()["eval_reward_margin"] > 0.1
 
 
