@@ -208,6 +208,11 @@ def start_as_root(root: Any) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
+def reduce_gradients(root: Any) -> None:
+    """Sends what backwards under no_sync have summed, with no further backward."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
 def prepare_backward(unit: Any, gradient: Tensor) -> None:
     """What FSDP does as backward reaches a unit's outputs: gathers it, and sees to it that its gradients are sent."""
     unit._get_fsdp_state()._pre_backward(gradient)

@@ -21,17 +21,13 @@ from .failures import explain
 from .settings import Settings
 
 
-def make_booster(settings: Settings, model: nn.Module) -> Booster:
+def make_booster(settings: Settings) -> Booster:
     plugin: TorchDDPPlugin | TorchFSDPPlugin
     if settings.plugin == "ddp":
         plugin = TorchDDPPlugin(broadcast_buffers=False, gradient_as_bucket_view=True, fp8_communication=settings.fp8)
     else:
-        at_once = settings.gathers_at_once(sum(parameter.numel() for parameter in model.parameters()))
         plugin = (FSDPQLoRAPlugin if settings.plugin == "fsdp-qlora" else TorchFSDPPlugin)(
-            cpu_offload=settings.cpu_offload,
-            fp8_communication=settings.fp8,
-            shard_size=settings.shard_size,
-            auto_wrap_policy=(lambda **_: False) if at_once else None,
+            cpu_offload=settings.cpu_offload, fp8_communication=settings.fp8, shard_size=settings.shard_size
         )
     return Booster(
         mixed_precision=settings.precision,

@@ -13,7 +13,6 @@ from ..errors import UserError
 
 DEFAULT_MAX_LENGTH = 2048
 DEFAULT_LORA_RANK = 16
-_SMALL_MODEL_PARAMETERS = 500_000_000
 MOST_STEPS = 2**31 - 1
 # Beyond these, the libraries below overflow.
 _MOST = {"timeout": 10**9, "lora_rank": 2**16, "lora_alpha": 1e30, "beta": 1e30}
@@ -114,10 +113,6 @@ class Settings:
             rank = self.lora_rank or DEFAULT_LORA_RANK
             defaults |= {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_dropout": 0.0, "lora_targets": "all-linear"}
         return replace(self, **{name: value for name, value in defaults.items() if not getattr(self, name)})
-
-    def gathers_at_once(self, parameters: int) -> bool:
-        """A small frozen model is one FSDP unit: waiting for the other ranks at each block isn't worth the memory."""
-        return self.memory == "fast" and not (self.full or self.cpu_offload) and parameters <= _SMALL_MODEL_PARAMETERS
 
     def deciding(self) -> dict[str, Any]:
         names = (name for name, hint in Settings.__annotations__.items() if hint.__metadata__[0].rich_help_panel)

@@ -110,7 +110,7 @@ class Training:
             resuming.require_same_base(earlier, self)
         carried = earlier or Record({}, quantizes_subclasses=True)
         self.record = replace(carried, settings=job.identity, base=self.base, started=job.now.isoformat())
-        self.booster = assembly.make_booster(self.settings, model)
+        self.booster = assembly.make_booster(self.settings)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
         if self.settings.micro_tokens > 1 and not self.booster.takes_packed_rows(model, self.settings.micro_tokens):
             say("This model may let packed samples see each other, so they are run one at a time.")

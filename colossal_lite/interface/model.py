@@ -71,6 +71,10 @@ class ModelWrapper(NamedByType):
     def _abandon_pass(self) -> None:
         """Forgets a forward pass that will have no backward, and that other ranks may have left earlier."""
 
+    def _running_step(self) -> AbstractContextManager[None]:
+        """Around all the micro-batches of a whole step, with or without gradients."""
+        return nullcontext()
+
     def _running_unevenly(self) -> AbstractContextManager[None]:
         """All ranks enter. Inside, each may run the model without gradients as often as it likes."""
         return nullcontext()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..finetune.settings import Settings
 from ..optim.moments import block_count
-from ..plugins.fsdp.model import keeps_whole_gradients
+from ..plugins.fsdp.model import gathers_once, keeps_whole_gradients
 from .recorder import Trace, Unit, Weight
 
 # AdamW8bit's default: smaller parameters keep fp32 moments.
@@ -28,22 +28,25 @@ class Estimate:
 def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -> Estimate:
     sharded = settings.plugin != "ddp"
     shards = ranks if sharded else 1
-    if settings.gathers_at_once(trace.parameters):
-        trace = trace.as_one_unit()
-    everything = trace.as_one_unit().root
+    everything = trace.weights
+    is_whole = sharded and settings.memory == "fast" and gathers_once(not settings.full, _shard_bytes(everything, 1))
     weights = _shard_bytes(everything, shards) + trace.buffer_bytes
     optimizer = sum(_moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
     gradients = _shard_bytes(_trained(everything), shards)
-    replay = _ShardedReplay(trace, ranks) if sharded else _Replay(trace, gradients)
+    if is_whole:
+        replay = _Replay(trace, 0, gathered=_shard_bytes(everything, ranks) * ranks)
+    else:
+        replay = _ShardedReplay(trace, ranks) if sharded else _Replay(trace, gradients)
     # As in forward_backward. Micro-batches between the second and the last add nothing new.
     defers_sync = not sharded or keeps_whole_gradients(not settings.full, _shard_bytes(_trained(everything), 1))
     for index in range(passes := min(micro_batches, 3)):
-        replay.run(is_first=index == 0, syncs=index == passes - 1 or not defers_sync)
+        replay.run(is_first=index == 0, syncs=not is_whole and (index == passes - 1 or not defers_sync))
 
     # A ring sends (ranks - 1) / ranks of the whole for a gather or a scatter, and twice that for an all-reduce.
     if sharded:
         gathers = sum(_shard_bytes(unit, ranks) for unit in (trace.root, *(phase.unit for phase in trace.phases)))
-        traffic = (ranks - 1) * (gathers * micro_batches + gradients * (1 if defers_sync else micro_batches))
+        gathers = _shard_bytes(everything, ranks) if is_whole else gathers * micro_batches
+        traffic = (ranks - 1) * (gathers + gradients * (1 if defers_sync else micro_batches))
     else:
         traffic = 2 * (ranks - 1) * gradients // ranks
     most_gradients, activations, gathered, together = replay.largest
@@ -71,10 +74,13 @@ def _moment_bytes(weight: Weight, shards: int, optimizer: str) -> int:
 
 
 class _Replay:
-    """DDP. Its buckets hold the reduced gradients for good; those of a micro-batch under no_sync lie beside them."""
+    """DDP. Its buckets hold the reduced gradients for good; those of a micro-batch under no_sync lie beside them.
 
-    def __init__(self, trace: Trace, reduced: int) -> None:
-        self.trace, self.reduced = trace, reduced
+    Also FSDP where the whole model stays `gathered` through the step.
+    """
+
+    def __init__(self, trace: Trace, reduced: int, gathered: int = 0) -> None:
+        self.trace, self.reduced, self.gathered = trace, reduced, gathered
         self.unreduced = self.activations = 0
         self.largest = [0, 0, 0, 0]
 
@@ -86,7 +92,7 @@ class _Replay:
     def run(self, is_first: bool, syncs: bool) -> None:
         self.activations = 0
         for stretch in (stretch for phase in self.trace.phases for stretch in phase.stretches):
-            self.note(activations=stretch.highest)
+            self.note(activations=stretch.highest, gathered=self.gathered)
             self.activations += stretch.change
             self.unreduced += stretch.gradient * (is_first - syncs)
 

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -64,9 +64,9 @@ class Trace:
     buffer_bytes: int
     phases: list[Phase]
 
-    def as_one_unit(self) -> "Trace":
-        root = tuple(weight for unit in (self.root, *self.blocks) for weight in unit)
-        return replace(self, root=root, blocks=[], phases=[replace(phase, unit=()) for phase in self.phases])
+    @property
+    def weights(self) -> Unit:
+        return tuple(weight for unit in (self.root, *self.blocks) for weight in unit)
 
 
 def record(skeleton: Skeleton, row: dict[str, Any], most_turns: float = math.inf) -> Trace:

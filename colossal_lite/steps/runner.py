@@ -55,18 +55,19 @@ class StepRunner:
         if further and loss_fn is not None:
             warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
         total = torch.zeros((), dtype=torch.float64, device=self._device)
-        for batch in micro_batches:
-            defers = batch is not micro_batches[-1] and self._model._may_defer_reduction()
-            with no_sync() if defers else nullcontext():
-                with self._undone_on_failure(), failing_at_meetings(self._peers):
-                    if loss_fn is None:
-                        parts = [self._summed_loss(row, bool(further)) / label_count for row in batch.rows]
-                    else:
-                        parts = self._custom_losses([step[index] for index in batch.members], batch.rows, loss_fn)
-                    loss = torch.stack(parts).sum()
-                # The plugins average over the ranks, and these parts have to add up.
-                backward(loss * self._peers.size)
-            total += loss.detach()
+        with self._model._running_step():
+            for batch in micro_batches:
+                defers = batch is not micro_batches[-1] and self._model._may_defer_reduction()
+                with no_sync() if defers else nullcontext():
+                    with self._undone_on_failure(), failing_at_meetings(self._peers):
+                        if loss_fn is None:
+                            parts = [self._summed_loss(row, bool(further)) / label_count for row in batch.rows]
+                        else:
+                            parts = self._custom_losses([step[at] for at in batch.members], batch.rows, loss_fn)
+                        loss = torch.stack(parts).sum()
+                    # The plugins average over the ranks, and these parts have to add up.
+                    backward(loss * self._peers.size)
+                total += loss.detach()
         return self._sum_over_ranks(total).to(loss.dtype)
 
     @torch.no_grad()
@@ -75,7 +76,7 @@ class StepRunner:
         sizes = [sum(sample.label_count for sample in item.samples) for item in step]
         values = torch.zeros(sum(sizes), device=self._device)
         by_item = values.split(sizes)
-        with _evaluating(self._model), failing_at_meetings(self._peers):
+        with _evaluating(self._model), self._model._running_step(), failing_at_meetings(self._peers):
             for members, rows in micro_batches:
                 own = torch.cat([self._log_probs(row) for row in rows]).split([sizes[index] for index in members])
                 for index, part in zip(members, own, strict=True):

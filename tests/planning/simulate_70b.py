@@ -37,7 +37,7 @@ def held_by_first_rank(config, ranks):
     """Bytes of storage after `boost` and one step of the optimizer."""
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     model = meta_model(config)
-    booster = assembly.make_booster(SETTINGS, model)
+    booster = assembly.make_booster(SETTINGS)
     model = assembly.add_adapter(SETTINGS, booster.enable_lora, model)
     model, optimizer, *_ = booster.boost(model, assembly.make_optimizer(SETTINGS, model))
     for parameter in model.parameters():

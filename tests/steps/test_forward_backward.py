@@ -1,6 +1,7 @@
 """Whole steps on real ranks, against one plain process."""
 
 import functools
+import itertools
 import warnings
 from unittest import mock
 
@@ -9,10 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecision
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor
 
 from colossal_lite import Booster
 from colossal_lite._compat import TorchDispatchMode
+from colossal_lite.comm import rings
 from colossal_lite.kernels import cross_entropy
 from colossal_lite.plugins.fsdp import model as fsdp_model
 from colossal_lite.quantization import Linear4bit
@@ -76,22 +80,23 @@ def in_one_plain_process(plugin, loss_fn):
 
 
 def under_every_plugin():
-    results = {}
-    for plugin, loss_fn in ((plugin, loss_fn) for plugin in PLUGINS for loss_fn in STEPS):
-        booster, model, optimizer = boosted(plugin, decoder(), fused_loss=plugin == "fsdp-qlora")
+    """With recomputation, a small model under an adapter is gathered a unit at a time, as a large one is."""
+    results, setups = {}, [*((plugin, False) for plugin in PLUGINS), ("fsdp-qlora", True)]
+    for (plugin, lean), loss_fn in itertools.product(setups, STEPS):
+        booster, model, optimizer = boosted(plugin, decoder(), fused_loss=lean, activation_checkpointing=lean)
         step = functools.partial(
             booster.forward_backward, model, optimizer=optimizer, loss_fn=loss_fn, micro_tokens=150
         )
-        results[plugin, loss_fn] = three_steps(model, optimizer, loss_fn, step)
+        results[plugin, loss_fn, lean] = three_steps(model, optimizer, loss_fn, step)
     return results
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_losses_and_updates_match_one_plain_process(ranks):
     results = run_ranks(ranks, under_every_plugin)
-    assert len(results[0]) == 6
+    assert len(results[0]) == 8
     for case, (losses, trained, _) in results[-1].items():
-        expected_losses, expected, start = in_one_plain_process(*case)
+        expected_losses, expected, start = in_one_plain_process(*case[:2])
         assert losses == results[0][case][0] == pytest.approx(expected_losses, rel=1e-5)
         assert_close(trained, expected, 1e-4, start)
 
@@ -304,6 +309,42 @@ def rows_and_reductions(plugin, small_bytes):
 )
 def test_rows_have_no_padding_and_gradients_travel_once_where_they_fit(plugin, small_bytes, reductions):
     assert run_ranks(2, rows_and_reductions, plugin, small_bytes) == [([(1, 40), (1, 40)], reductions)] * 2
+
+
+def gathers_in_a_step():
+    counts, items, more = [], make_items((30, 10, 20, 20, 25, 15, 35, 5)), make_items((7, 12), seed=1)
+    summing_apart = {"mixed_precision": MixedPrecision(reduce_dtype=torch.float64)}
+    by_hand = {"auto_wrap_policy": lambda module, recurse, **_: recurse or "DecoderLayer" in type(module).__name__}
+    for most, options in (
+        (1 << 30, {}),
+        (1 << 30, summing_apart),
+        (1 << 30, {"shard_size": 1}),
+        (0, {}),
+        (1 << 30, by_hand),
+    ):
+        with (
+            mock.patch.object(fsdp_model, "_SMALL_MODEL_BYTES", most),
+            mock.patch.object(rings, "all_gather", wraps=rings.all_gather) as gather,
+        ):
+            booster, model, optimizer = boosted("fsdp-qlora", decoder(), plugin_options=options)
+        reference = plain("fsdp-qlora", decoder())
+        gather.reset_mock()
+        with booster.no_sync(model):
+            booster.forward_backward(model, items, optimizer, micro_tokens=45)
+        counts.append(gather.call_count)
+        with pytest.raises(RuntimeError, match="no_sync"):
+            optimizer.step()
+        booster.log_probs(model, more)
+        booster.forward_backward(model, more, optimizer)
+        (plain_loss(reference, items) + plain_loss(reference, more)).backward()
+        assert_close(gradients(model), gradients(reference), 1e-4)
+        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
+    return counts
+
+
+def test_a_small_model_is_gathered_once_a_step_unless_the_user_chose_its_units():
+    """It has three units, and the step two micro-batches. A large model's blocks are gathered again for backward."""
+    assert run_ranks(2, gathers_in_a_step) == [[3, 3, 0, 10, 10]] * 2
 
 
 def scoring(plugin):

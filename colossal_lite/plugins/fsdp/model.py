@@ -15,6 +15,7 @@ from ..._compat import (
     forget_pass,
     is_view,
     prepare_backward,
+    reduce_gradients,
     sharded_parameters,
     start_as_root,
     tree_leaves,
@@ -30,18 +31,29 @@ from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING
 
 # Of gradients that a rank may keep whole through a step. An adapter's always may be.
 _SMALL_GRADIENT_BYTES = 1 << 28
+# Of weights for which waiting for the other ranks at each unit isn't worth the memory that it saves.
+_SMALL_MODEL_BYTES = 1 << 30
 
 
 def keeps_whole_gradients(has_adapter: bool, trained_bytes: int) -> bool:
     return has_adapter or trained_bytes <= _SMALL_GRADIENT_BYTES
 
 
+def gathers_once(has_adapter: bool, model_bytes: int) -> bool:
+    """Whether the model stays gathered through a whole step, unless its user has asked to save memory."""
+    return has_adapter and model_bytes <= _SMALL_MODEL_BYTES
+
+
 class FSDPModel(DataParallelModel):
     module: Any
 
-    def __init__(self, root: nn.Module, peers: Peers, lockstep: Lockstep, reshards_after_forward: bool) -> None:
+    def __init__(
+        self, root: nn.Module, peers: Peers, lockstep: Lockstep, reshards_after_forward: bool, saves_memory: bool
+    ) -> None:
         super().__init__(root, peers)
         self._lockstep, self._reshards_after_forward, self._is_whole = lockstep, reshards_after_forward, False
+        self._bytes = sum(parameter.nbytes for parameter in self._named.values())
+        self._gathers_once = not saves_memory and gathers_once(is_peft_model(root), self._bytes)
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._syncing, self._generating, self._depth = True, False, 0
@@ -90,22 +102,42 @@ class FSDPModel(DataParallelModel):
         forget_pass(self.module)
 
     @contextmanager
+    def _running_step(self) -> Iterator[None]:
+        if not self._gathers_once:
+            yield
+            return
+        with self._whole():
+            with self.no_sync():
+                yield
+            if self._syncing and torch.is_grad_enabled():
+                self._before_backward()
+                reduce_gradients(self.module)
+                self._after_backward(set())
+
+    @contextmanager
     def _running_unevenly(self) -> Iterator[None]:
         # As much again is left for activations and the key-value cache.
-        needed = 2 * sum(parameter.nbytes for parameter in self._named.values())
-        if not all(meet(self._peers, needed <= free_memory(self._peers.size))):
+        if all(meet(self._peers, 2 * self._bytes <= free_memory(self._peers.size))):
+            with self._whole():
+                yield
+        else:
             yield
             self._lockstep.finish_epoch()
-            return
+
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        """Every unit stays gathered, so no rank waits for another."""
         try:
             self._is_whole = True
             start_as_root(self.module)
+            self.module.set_reshard_after_backward(False)
             for unit in self._units:
                 unit.set_reshard_after_forward(False, recurse=False)
                 gather(unit)
             yield
         finally:
             self._is_whole = False
+            self.module.set_reshard_after_backward(True)
             for unit in self._units:
                 unit.set_reshard_after_forward(self._reshards_after_forward and unit is not self.module, recurse=False)
             forget_pass(self.module)
@@ -149,7 +181,7 @@ class FSDPModel(DataParallelModel):
         # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
         if any(map(_is_tracked_view, tree_leaves(outputs))):
             outputs = tree_map_only(_is_tracked_view, Tensor.clone, outputs)
-        if self._depth:
+        if self._depth and not self._is_whole:
             on_gradients(outputs, functools.partial(self._enter_backward, index, object()))
         return outputs
 
@@ -196,8 +228,9 @@ class FSDPModel(DataParallelModel):
                 unwatched.remove(name)
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
-        if self._depth == 1 and not self._is_whole:
-            self._lockstep.finish_pass()
+        if self._depth == 1:
+            if not self._is_whole:
+                self._lockstep.finish_pass()
             self._watch_outputs(outputs)
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:

@@ -71,7 +71,9 @@ class TorchFSDPPlugin(WrappingPlugin):
         if self._param_init_fn is not None:
             initialize_meta_modules(model, self._param_init_fn)
         self._shard(model, context)
-        wrapped = FSDPModel(model, self._named_mesh.peers, self._lockstep, self._reshard_after_forward)
+        offloads = isinstance(self._offload, CPUOffloadPolicy)
+        saves_memory = context.activation_checkpointing or offloads or self._wrap_policy is not None
+        wrapped = FSDPModel(model, self._named_mesh.peers, self._lockstep, self._reshard_after_forward, saves_memory)
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
         return wrapped
 
