@@ -31,7 +31,8 @@ from .plugins.placement import Placement
 from .plugins.several_optimizers import JoinedOptimizers, members_of
 from .quantization.config import BnbQuantizationConfig, default_quantization
 from .quantization.convert import adopt_bitsandbytes_layers, check_config
-from .steps.runner import LossFunction, StepRunner
+from .steps.custom_loss import LossFunction
+from .steps.runner import StepRunner
 from .transforms.context import Context, configuring
 from .transforms.order import apply_transforms
 from .transforms.packing_trial import takes_packed_rows
@@ -214,6 +215,8 @@ class Booster:
             raise ValueError("forward_backward() needs gradients, which are off. To score items, call log_probs().")
         if not all(isinstance(member, Optimizer) for member in _listed(optimizer)):
             raise TypeError(f"forward_backward() takes the optimizer third, got {type(optimizer).__name__}.")
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function, got {type(loss_fn).__name__}. Pass micro_tokens by name.")
         backward = functools.partial(self.backward, optimizer=optimizer)
         no_sync: Any = functools.partial(self.no_sync, model, optimizer)
         no_sync = no_sync if self._plugin.support_no_sync() else nullcontext

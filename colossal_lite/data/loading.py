@@ -1,5 +1,6 @@
 """The readers, for a caller in Python and not on the command line."""
 
+import numbers
 import os
 import re
 import warnings
@@ -39,6 +40,8 @@ def load_samples(
         )
     if not hasattr(tokenizer, "eos_token"):
         raise TypeError(f"load_samples() takes a transformers tokenizer second, got {type(tokenizer).__name__}.")
+    if not isinstance(max_length, numbers.Integral):
+        raise TypeError(f"max_length must be a whole number, such as the model's limit, got {max_length!r}.")
     contexts = [context_fields] if isinstance(context_fields, str) else context_fields
     try:
         records = Records(source, prompt_field, response_field, split, context_fields=contexts, pairs=pairs)

@@ -10,6 +10,7 @@ from .values import is_blank, unpacked
 
 _POINTERS = ("better_response_id", "safer_response_id", "winner", "preference", "choice", "label", *CHOSEN)
 _SCORES = ("score", "overall_score", "reward", "rating")
+_NO_PREFERENCE = "with no clear preference among the answers"
 _TRANSCRIPT = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -103,7 +104,7 @@ def _pointed_at(record: Entry, answers: dict[str, str]) -> str:
     if not verdicts:
         raise _undecided(list(answers.values()))
     if len(verdicts) > 1 or (best := verdicts.pop()) is None:
-        raise Unusable("with no clear preference among the answers")
+        raise Unusable(_NO_PREFERENCE)
     return best
 
 
@@ -139,4 +140,6 @@ def _highest(merits: list[float | None], name: str, worst: bool) -> int:
     known = [merit for merit in merits if merit is not None]
     if len(merits) > 1 and len(known) < len(merits):
         raise _undecided([name])
+    if worst and len(set(known)) < 2:
+        raise Unusable(_NO_PREFERENCE)
     return known.index(min(known) if worst else max(known)) if known else 0

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -29,6 +30,7 @@ _EXCUSES = {_SAVING: "has gone on to save or load", _IN_COLLECTIVE: "has gone on
 _WAITING = "colossal_lite/waiting"
 _PAUSE_S = 1.0
 _exiting = threading.Event()
+_refusal: ContextVar[str] = ContextVar("refusal", default="")
 
 
 class _MissedMeetingError(RuntimeError):
@@ -107,6 +109,8 @@ def meet(peers: Peers, message: int = 0) -> list[int]:
     """Every rank's `message`. Raises if a rank has gone on to something that waits for this one."""
     if peers.size == 1:
         return [message]
+    if refusal := _refusal.get():
+        raise RuntimeError(refusal)
     attendance = expect_meetings(peers)
     with attendance.lock:
         messages = attendance.attend(peers, message)
@@ -115,6 +119,16 @@ def meet(peers: Peers, message: int = 0) -> list[int]:
     if _FAILED in messages and message != _FAILED:
         raise _OtherRankFailedError
     return messages
+
+
+@contextmanager
+def refusing_meetings(reason: str) -> Iterator[None]:
+    """For code that only this rank runs."""
+    token = _refusal.set(reason)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class ModelWrapper(NamedByType):
         """Forgets what backward passes under no_sync have left outside `parameter.grad`."""
 
     def _may_defer_reduction(self) -> bool:
-        """Whether this rank has room for what no_sync keeps."""
+        """Whether no_sync works, and this rank has room for what it keeps."""
         return True
 
     def _abandon_pass(self) -> None:

@@ -98,6 +98,10 @@ class DDPModel(DataParallelModel):
             args, kwargs = inputs_on(self.module.device, args, kwargs)
         return self.module.module(*args, **kwargs)
 
+    def _may_defer_reduction(self) -> bool:
+        # torch learns a static graph in the first backward, which fails under no_sync.
+        return not self.module.static_graph
+
     def _abandon_pass(self) -> None:
         forget_forward(self.module)
         self._ddp_expects_backward = self._has_reduced = False

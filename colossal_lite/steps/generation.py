@@ -1,6 +1,7 @@
 """transformers' `generate` on batches of prompts, such that no answer depends on what else is in its batch."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,7 +23,8 @@ _READ_PADDING = (
     *("bad_words_ids", "sequence_bias", "watermarking_config"),
 )
 _ONE_AT_A_TIME = ("assistant_model", "custom_generate", "guidance_scale", "token_healing")
-_GIVE_MORE = ("return_dict_in_generate", "streamer", "inputs", "input_ids", "inputs_embeds", "attention_mask")
+# These return more than ids, or are made for the rows of one batch. So is any tensor for the model.
+_REFUSED = ("return_dict_in_generate", "streamer", "past_key_values", "adapter_names", "negative_prompt_ids")
 
 
 class Generator:
@@ -33,12 +35,13 @@ class Generator:
         self._device = get_accelerator().get_current_device()
         config, others = decoder._prepare_generation_config(**{"generation_config": None} | options)
         asked = {name: value for name, value in (vars(config) | others).items() if isinstance(value, Tensor) or value}
-        if refused := next((name for name in _GIVE_MORE if name in asked), None):
-            raise ValueError(f"generate() takes and returns plain token ids. For {refused}, call model.generate().")
+        refused = [name for name in _REFUSED if name in asked or others.get(name) is not None]
+        if refused := refused + [name for name, value in others.items() if isinstance(value, Tensor)]:
+            raise ValueError(f"generate() takes and returns plain token ids. For {refused[0]}, call model.generate().")
         if config.num_return_sequences > 1:
             raise ValueError("generate() gives one answer a prompt. For num_return_sequences, repeat the prompt.")
         # What all ranks must agree on. Other objects print their addresses.
-        self.settings = sorted((name, value) for name, value in asked.items() if isinstance(value, int | float | str))
+        self.settings = sorted((name, value) for name, value in asked.items() if _is_plain(value))
         self._new_tokens = config.max_new_tokens or config.max_length
         is_plain = config.get_generation_mode() in ("greedy_search", "sample")
         self._batches_rows = is_plain and asked.keys().isdisjoint(_ONE_AT_A_TIME)
@@ -53,13 +56,14 @@ class Generator:
             for batch in self._batches(prompts):
                 states = (np.random.SeedSequence([seed % 2**64, place]).generate_state(1, np.uint64) for place in batch)
                 seeds = [int(state[0]) for state in states]
-                answers.update(zip(batch, self._run([prompts[place] for place in batch], seeds), strict=True))
+                answers.update(zip(batch, self._run([prompts[place] for place in batch], batch, seeds), strict=True))
         return answers
 
     def _batches(self, prompts: dict[int, np.ndarray]) -> Iterator[list[int]]:
         lengths = {place: len(prompt) for place, prompt in prompts.items()}
         pads = self._may_pad and len(set(lengths.values())) > 1 and not adds_virtual_tokens(self._model.unwrap())
-        # A model that keeps packed samples apart goes by the positions and the mask that it is given.
+        # A model that keeps packed samples apart goes by its mask and positions. It gets those only if it names them.
+        pads = pads and "position_ids" in inspect.signature(type(self._decoder).forward).parameters
         pads = pads and takes_packed_rows(self._decoder, max(lengths.values()) + self._new_tokens)
         for _, alike in itertools.groupby(lengths, lambda place: pads or lengths[place]):
             waiting = list(alike)
@@ -68,13 +72,15 @@ class Generator:
                 yield waiting[: rows or 1]
                 del waiting[: rows or 1]
 
-    def _run(self, prompts: list[np.ndarray], seeds: list[int]) -> list[list[int]]:
+    def _run(self, prompts: list[np.ndarray], places: list[int], seeds: list[int]) -> list[list[int]]:
         width = len(prompts[0])
         # Padded with its own first token, a row has no token that a repetition penalty wouldn't see anyway.
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0), "edge") for prompt in prompts])
         mask = np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts])
         ids, mask = torch.from_numpy(np.stack([ids, mask])).to(self._device)
         generate = functools.partial(self._model.generate, input_ids=ids, attention_mask=mask, **self._options)
+        if allowed := self._options.get("prefix_allowed_tokens_fn"):
+            generate.keywords["prefix_allowed_tokens_fn"] = lambda row, tokens: allowed(places[row], tokens)
         torch.manual_seed(seeds[0])
         if not self._batches_rows:
             return generate()[:, width:].tolist()
@@ -86,6 +92,10 @@ class Generator:
             rows = generate()[:, width:].tolist()
         lengths = torch.stack(ends).int().argmax(0) + 1
         return [row[:length] for row, length in zip(rows, lengths.tolist(), strict=True)]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str)
 
 
 def _drawing_apart(seeds: list[int], make_processors: Callable[..., Any], **options: Any) -> Any:

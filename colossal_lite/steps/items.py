@@ -57,6 +57,12 @@ def read_prompts(prompts: Iterable[Any], vocabulary: float) -> list[np.ndarray]:
     return read
 
 
+def split_by_item(values: torch.Tensor, members: list[Item]) -> list[Any]:
+    """`values` has one for each label. The parts are copies, which may be changed in place."""
+    parts = iter(values.split([sample.label_count for item in members for sample in item.samples]))
+    return [item.shaped([next(parts).clone() for _ in item.samples]) for item in members]
+
+
 def digest(facts: Any, arrays: Iterable[np.ndarray]) -> int:
     state = xxhash.xxh3_64(repr(facts).encode())
     for array in arrays:
@@ -76,11 +82,19 @@ def _sample(value: Any, name: str, vocabulary: float) -> Sample:
             f"its id, or {IGNORED}."
         )
     labels[:1] = IGNORED
-    if value.get("attention_mask") is not None and len(places := np.flatnonzero(labels != IGNORED)):
+    places = np.flatnonzero(labels != IGNORED)
+    if _are_shifted(ids, labels, places[places < len(ids) - 1]):
+        raise ValueError(f"{name} has each token's successor as its label. Pass them unshifted: that is done for you.")
+    if value.get("attention_mask") is not None and len(places):
         mask = torch.as_tensor(value["attention_mask"], device="cpu").flatten()
         if not mask[: places[-1] + 1].all():
             raise ValueError(f"{name} has an attention_mask that hides tokens. Items need no padding: leave those out.")
     return Sample(ids, labels)
+
+
+def _are_shifted(ids: np.ndarray, labels: np.ndarray, places: np.ndarray) -> bool:
+    """A few may match by chance."""
+    return (labels[places] != ids[places]).sum() > 3 and (labels[places] == ids[places + 1]).all()
 
 
 def _token_ids(value: Any, name: str, vocabulary: float, also: int = 0) -> np.ndarray:

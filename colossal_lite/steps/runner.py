@@ -21,9 +21,9 @@ from ..transforms.fused_loss import returning
 from ..transforms.packing_trial import takes_packed_rows
 from ..transforms.structure import adds_virtual_tokens, language_model
 from . import dealing, generation, items
+from .custom_loss import LossFunction, loss_and_gradient
 from .items import IGNORED, Item, Sample
 
-LossFunction = Callable[[Any, Any], Tensor]
 # Run by a rank with nothing to do, which still has to take part in the others' collectives.
 _STAND_IN = Sample(np.array([0, 0]), np.array([IGNORED, 0]))
 # With one of these set, a model adds a term of its own to the cross-entropy.
@@ -39,6 +39,8 @@ class StepRunner:
     def __init__(self, model: ModelWrapper, peers: Peers) -> None:
         self._model, self._peers, self._device = model, peers, get_accelerator().get_current_device()
         self._decoder = language_model(model.unwrap())
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and self._decoder is None:
+            raise TypeError("Whole steps are for causal language models. Train this one with booster.backward().")
         self._config = self._decoder and self._decoder.config.get_text_config()
 
     def forward_backward(
@@ -49,25 +51,31 @@ class StepRunner:
         backward: Callable[[Tensor], None],
         no_sync: Callable[[], AbstractContextManager[Any]],
     ) -> Tensor:
-        step, micro_batches = self._deal("forward_backward", given, micro_tokens)
-        label_count = sum(sample.label_count for item in step for sample in item.samples) or 1
+        step, micro_batches = self._deal("forward_backward", given, micro_tokens, loss_fn is None)
+        label_count = sum(sample.label_count for item in step for sample in item.samples)
         further = next((name for name in _FURTHER_LOSSES if getattr(self._config, name, None)), None)
         if further and loss_fn is not None:
             warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
-        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        total, has_gradient = torch.zeros((), dtype=torch.float64, device=self._device), False
         with self._model._running_step():
             for batch in micro_batches:
                 defers = batch is not micro_batches[-1] and self._model._may_defer_reduction()
                 with no_sync() if defers else nullcontext():
                     with self._undone_on_failure(), failing_at_meetings(self._peers):
                         if loss_fn is None:
-                            parts = [self._summed_loss(row, bool(further)) / label_count for row in batch.rows]
+                            parts = [self._summed_loss(row, bool(further)) for row in batch.rows]
+                            loss = minimized = torch.stack(parts).sum() / (label_count or 1)
                         else:
-                            parts = self._custom_losses([step[at] for at in batch.members], batch.rows, loss_fn)
-                        loss = torch.stack(parts).sum()
+                            values = torch.cat([self._log_probs(row) for row in batch.rows])
+                            loss, gradient = loss_and_gradient(loss_fn, [step[at] for at in batch.members], values)
+                            # With no gradient too, backward has to enter the model as on the other ranks.
+                            minimized = values[:0].sum() if gradient is None else values.dot(gradient)
+                            has_gradient |= gradient is not None
                     # The plugins average over the ranks, and these parts have to add up.
-                    backward(loss * self._peers.size)
+                    backward(minimized * self._peers.size)
                 total += loss.detach()
+        if loss_fn is not None and label_count and not any(meet(self._peers, has_gradient)):
+            warnings.warn("No result of loss_fn has a gradient. Compute it from log_probs, in tensors.", stacklevel=3)
         return self._sum_over_ranks(total).to(loss.dtype)
 
     @torch.no_grad()
@@ -81,7 +89,7 @@ class StepRunner:
                 own = torch.cat([self._log_probs(row) for row in rows]).split([sizes[index] for index in members])
                 for index, part in zip(members, own, strict=True):
                     by_item[index].copy_(part)
-        return _split(self._sum_over_ranks(values), step)
+        return items.split_by_item(self._sum_over_ranks(values), step)
 
     @torch.no_grad()
     def generate(self, given: Iterable[Any], seed: int, options: dict[str, Any]) -> list[list[int]]:
@@ -104,8 +112,10 @@ class StepRunner:
         sizes = getattr(embeddings, "num_embeddings", None), getattr(self._config, "vocab_size", None)
         return max(filter(None, sizes), default=math.inf)
 
-    def _deal(self, call: str, given: Iterable[Any], micro_tokens: int) -> tuple[list[Item], list[_MicroBatch]]:
-        """The step, and this rank's part of it."""
+    def _deal(
+        self, call: str, given: Iterable[Any], micro_tokens: int, *shared: Any
+    ) -> tuple[list[Item], list[_MicroBatch]]:
+        """The step, and this rank's part of it. The ranks have to agree on `shared` too."""
         with failing_at_meetings(self._peers):
             if not isinstance(micro_tokens, numbers.Integral) or micro_tokens < 1:
                 raise ValueError(f"micro_tokens must be a whole number above 0, got {micro_tokens!r}.")
@@ -113,9 +123,9 @@ class StepRunner:
             run = [item.labelled for item in step]
             lengths = [sum(len(sample.ids) for sample in samples) for samples in run]
             packs = self._packs(max([micro_tokens, *(n for n, own in zip(lengths, run, strict=True) if len(own) > 1)]))
-        facts = call, int(micro_tokens), packs, [len(item.samples) for item in step]
+        facts = call, shared, int(micro_tokens), packs, [len(item.samples) for item in step]
         arrays = (array for item in step for sample in item.samples for array in sample)
-        self._require_same(call, "items and micro_tokens", items.digest(facts, arrays))
+        self._require_same(call, "items and options", items.digest(facts, arrays))
 
         costs = [sum(dealing.cost(self._config, len(s.ids), s.label_count) for s in samples) for samples in run]
         dealt, micro_batches = dealing.deal(lengths, self._peers.size, micro_tokens if packs else 1, costs), []
@@ -137,18 +147,6 @@ class StepRunner:
                 f"Every rank must call {call}() with the same {what}, but ranks 0 and {other} differ. Pass the whole "
                 "step on each, as StepLoader gives it, and not a rank's share."
             )
-
-    def _custom_losses(self, members: list[Item], rows: list[list[Sample]], loss_fn: LossFunction) -> list[Tensor]:
-        values = torch.cat([self._log_probs(row) for row in rows])
-        # Whatever the items' losses use, backward has to enter the model as on the other ranks.
-        parts = [values[:0].sum()]
-        for item, log_probs in zip(members, _split(values, members), strict=True):
-            part = loss_fn(item.given, log_probs)
-            if not isinstance(part, Tensor | numbers.Real) or torch.as_tensor(part).numel() != 1:
-                found = f"a tensor of shape {tuple(part.shape)}" if isinstance(part, Tensor) else repr(part)
-                raise TypeError(f"loss_fn must return one number, the item's part of the loss, but gave {found:.60}.")
-            parts.append(torch.as_tensor(part).reshape(()).to(values))
-        return parts
 
     def _summed_loss(self, row: list[Sample], is_models_own: bool) -> Tensor:
         if is_models_own:
@@ -186,11 +184,6 @@ class StepRunner:
             self._model.zero_grad()
             error.add_note("The step is incomplete, so the model's gradients were cleared.")
             raise
-
-
-def _split(values: Tensor, members: list[Item]) -> list[Any]:
-    parts = iter(values.split([sample.label_count for item in members for sample in item.samples]))
-    return [item.shaped([next(parts) for _ in item.samples]) for item in members]
 
 
 @contextmanager

@@ -79,6 +79,7 @@ def test_two_texts_have_their_common_start_as_a_prompt(write):
         ({"prompt": "Q", "chosen": "A", "rejected": None}, "no rejected answer"),
         ({"prompt": "Q", "chosen": "", "rejected": "B"}, "answer"),
         ({"chosen": [user("Q"), *GOOD], "rejected": [user("R"), *BAD]}, "different prompts"),
+        ({"prompt": "Q", "responses": ["A", "B"], "scores": [1, 1]}, "no clear preference"),
         ({"prompt": "Q", "response_a": "A", "response_b": "B", "winner": "tie"}, "no clear preference"),
     ],
 )

@@ -250,6 +250,19 @@ def failures(plugin):
 
     with pytest.raises(TypeError, match=r"one number.*shape \(20,\)"):
         booster.forward_backward(model, pairs[:1], optimizer, lambda _, log_probs: log_probs[1])
+    temperature = torch.ones(3, requires_grad=True)
+    with pytest.raises(ValueError, match=r"shape \(3,\) that requires gradients"):
+        booster.forward_backward(model, pairs[:1], optimizer, lambda *both: pairwise(*both) * temperature.mean())
+    with pytest.raises(RuntimeError, match="before the step"):
+        booster.forward_backward(model, pairs[:1], optimizer, lambda pair, _: booster.log_probs(model, [pair]))
+    if plugin == "fsdp":
+        with pytest.raises(RuntimeError, match="before the step"):
+            booster.forward_backward(model, pairs[:1], optimizer, lambda *_: model(torch.tensor([[3]])).logits.sum())
+    with pytest.warns(UserWarning, match="has a gradient"):
+        booster.forward_backward(model, pairs, optimizer, lambda *both: pairwise(*both).item())
+    optimizer.zero_grad()
+    with pytest.raises(ValueError, match="same items and options"):
+        booster.forward_backward(model, pairs, optimizer, pairwise if dist.get_rank() else None)
     with pytest.raises(ValueError, match="same items"):
         booster.forward_backward(model, pairs[dist.get_rank() :: 2], optimizer)
     with pytest.raises(TypeError, match=r"items\[0\] is a str"):
@@ -270,6 +283,7 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_the_next_step_is_right(plugi
         ([{"input_ids": torch.tensor([[3, 4]]), "labels": [3, 4]}], "1-D"),
         ([[{"input_ids": [3.0, 4.0], "labels": [3, 4]}]], r"items\[0\]\[0\]\['input_ids'\] must be"),
         ([{"input_ids": [3, 4], "labels": [4]}], "unshifted"),
+        ([{"input_ids": [3, 4, 5, 6, 7, 8], "labels": [4, 5, 6, 7, 8, 9]}], "successor"),
         ([{"input_ids": [3, VOCABULARY], "labels": [3, 4]}], "own tokenizer"),
         ([{"input_ids": [3, 4], "labels": [3, -1]}], "the id -1"),
         ([{"input_ids": [0, 3, 4], "labels": [-100, 3, 4], "attention_mask": [0, 1, 1]}], "no padding"),
@@ -287,10 +301,28 @@ def test_bad_arguments_name_the_fix():
         booster.log_probs(model.unwrap(), items)
     with pytest.raises(TypeError, match="optimizer third"):
         booster.forward_backward(model, items, pairwise)
+    with pytest.raises(TypeError, match="micro_tokens by name"):
+        booster.forward_backward(model, items, optimizer, 512)
+    with pytest.raises(TypeError, match="causal language models"):
+        booster.log_probs(boosted(None, decoder("t5"))[1], items)
     with pytest.raises(ValueError, match="micro_tokens"):
         booster.forward_backward(model, items, optimizer, micro_tokens=0)
     with torch.no_grad(), pytest.raises(ValueError, match="log_probs"):
         booster.forward_backward(model, items, optimizer)
+
+
+def under_a_static_graph():
+    booster, model, optimizer = boosted("ddp", decoder(), plugin_options={"static_graph": True})
+    require_plain_result(booster, model, optimizer, decoder(), make_items((30, 10, 20, 25, 15)), micro_tokens=30)
+
+
+def test_ddp_with_a_static_graph_accumulates_from_its_first_step():
+    run_ranks(2, under_a_static_graph)
+
+
+def test_a_loss_may_change_its_log_probs_in_place():
+    case = *boosted(None, decoder()), decoder()
+    require_plain_result(*case, make_items((9, 5)), lambda _, log_probs: log_probs.add_(4).square().sum())
 
 
 def rows_and_reductions(plugin, small_bytes):

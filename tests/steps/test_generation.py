@@ -1,5 +1,6 @@
 """`booster.generate` on real ranks, against stock transformers on one prompt at a time."""
 
+import copy
 import functools
 from collections import Counter
 from unittest import mock
@@ -18,6 +19,7 @@ from tests.ranks import run_ranks
 from tests.steps.common import decoder, make_items
 from tests.steps.test_forward_backward import plain, require_plain_result
 from tests.tokenizer import tiny_tokenizer
+from tests.zoo.configs import tiny_model
 
 PROMPTS = [item["input_ids"] for item in make_items((3, 11, 1, 7, 7))]
 
@@ -104,6 +106,23 @@ def test_options_mean_what_they_mean_for_a_prompt_alone(family, options):
     assert booster.generate(model, PROMPTS, **options) == alone(decoder(family), PROMPTS, **options)
 
 
+def test_a_model_that_is_given_no_positions_gets_no_padding():
+    reference = tiny_model("whisper").eval()
+    booster, model, _ = boosted(None, copy.deepcopy(reference))
+    assert booster.generate(model, PROMPTS, max_new_tokens=4) == alone(reference, PROMPTS, max_new_tokens=4)
+
+
+def allowing_by_place():
+    booster, model, _ = boosted("ddp", decoder())
+    with pytest.raises(ValueError, match="same prompts and options"):
+        booster.generate(model, PROMPTS, max_new_tokens=1, suppress_tokens=[torch.distributed.get_rank()])
+    return booster.generate(model, PROMPTS, max_new_tokens=1, prefix_allowed_tokens_fn=lambda place, _: [30 + place])
+
+
+def test_a_prompt_is_known_by_its_place_in_the_call():
+    assert run_ranks(2, allowing_by_place) == [[[30 + place] for place in range(len(PROMPTS))]] * 2
+
+
 def test_prompts_of_unequal_length_share_a_batch():
     (booster, model, _), rows = boosted(None, decoder()), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
@@ -166,6 +185,8 @@ def test_fsdp_gathers_each_unit_once_if_every_rank_has_room():
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [
+        ([[3]], {"past_key_values": transformers.DynamicCache()}, "For past_key_values"),
+        ([[3]], {"token_type_ids": torch.zeros(1, 1)}, "For token_type_ids"),
         (["text"], {}, r"prompts\[0\] must be a flat list"),
         ([3, 4], {}, r"prompts\[0\] must be a flat list"),
         ([[3], []], {}, r"prompts\[1\] is empty"),

@@ -1,5 +1,6 @@
 """One architecture on two ranks, each with its own data, against one plain process with stock peft."""
 
+import functools
 import traceback
 import warnings
 from contextlib import contextmanager, suppress
@@ -14,11 +15,13 @@ from safetensors import safe_open
 
 from colossal_lite import Booster
 from colossal_lite.distributed import shards
+from colossal_lite.interface import OptimizerWrapper
 from colossal_lite.kernels import tiled_attention
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchFSDPPlugin
 from colossal_lite.quantization import Linear4bit
 from colossal_lite.steps.dealing import pack
 from tests.ranks import relative_error
+from tests.steps.common import plain_loss
 from tests.zoo.configs import tiny_model
 
 BOUND = 1e-4
@@ -66,6 +69,15 @@ def require_same_step(what, ours, own_batch, stock, batches_by_rank):
     loss.backward()
     errors = relative_error(loss, losses[dist.get_rank()]), relative_error(take_gradients(ours), take_gradients(stock))
     require(all(error < BOUND for error in errors), f"{what}: the loss and the gradients are off by {errors}")
+
+
+def require_same_whole_step(booster, ours, stock):
+    items = [{"input_ids": ids, "labels": labels} for rank in range(2) for ids, labels in samples_of(rank)]
+    stock.zero_grad()
+    loss = booster.forward_backward(ours, items, OptimizerWrapper(torch.optim.SGD(trained(ours))))
+    (expected := plain_loss(functools.partial(stock, use_cache=False), items)).backward()
+    errors = relative_error(loss, expected), relative_error(take_gradients(ours), take_gradients(stock))
+    require(all(error < BOUND for error in errors), f"whole step: the loss and the gradients are off by {errors}")
 
 
 def require(holds, message):
@@ -126,7 +138,7 @@ class Architecture:
         return peft.PeftModel.from_pretrained(base, self.folder / adapter, is_trainable=True).eval()
 
     def parity_and_packing(self):
-        model, stock = self.boost(TorchFSDPPlugin(), "dense")[1], self.stock(self.load(), "dense")
+        (booster, model), stock = self.boost(TorchFSDPPlugin(), "dense"), self.stock(self.load(), "dense")
         # An adapter that the model bypasses, as Jamba does that of dt_proj, stays at zero in training.
         used = torch.autograd.grad(stock(**self.padded[0][0]).loss, trained(stock), allow_unused=True)
         names = sorted(name for name, weight in stock.named_parameters() if weight.requires_grad)
@@ -140,6 +152,7 @@ class Architecture:
             if "one sample at a time" not in str(error):
                 raise
             packing = "refused"
+        require_same_whole_step(booster, model, stock)
         paths = {"packed_attention": "attention", "lean_norms": "norms", "fused_loss": "loss"}
         return packing, ", ".join(word for name, word in paths.items() if model.transform_report()[name].applied)
 
