@@ -52,25 +52,27 @@ def logged(name, output="run"):
 
 
 def plain_dpo(model, beta, lr):
-    """The fixture's four steps beside a frozen copy. Gives each step's margins, and last the held-out ones."""
+    """The fixture's four steps beside a frozen copy. Gives each step's margins, then the held-out ones; and norms."""
     reference, tokenizer = copy.deepcopy(model).requires_grad_(False), tiny_tokenizer(chat_template=False)
 
     def margins(pairs):
         scores = [[[side.sum() for side in plain_log_probs(one, pair)] for one in (model, reference)] for pair in pairs]
         return beta * torch.stack([(own[0] - theirs[0]) - (own[1] - theirs[1]) for own, theirs in scores])
 
-    loader, seen = StepLoader(load_samples("pairs.jsonl", tokenizer, pairs=True), 2, shuffle=True), []
+    loader, seen, norms = StepLoader(load_samples("pairs.jsonl", tokenizer, pairs=True), 2, shuffle=True), [], []
     optimizer = torch.optim.AdamW(trainable(model), lr=lr, weight_decay=0)
     for pairs in [*loader, *loader][:4]:
         seen.append(margins(pairs))
         optimizer.zero_grad()
         (-F.logsigmoid(seen[-1])).mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
         optimizer.step()
-    return [one.detach() for one in (*seen, margins(load_samples("held.jsonl", tokenizer, pairs=True)))]
+    return [one.detach() for one in (*seen, margins(load_samples("held.jsonl", tokenizer, pairs=True)))], norms
 
 
-def assert_logs(margins):
+def assert_logs(margins, norms):
+    # Clipping and Adam would hide a gradient of the wrong scale from everything else.
+    assert logged("grad_norm") == pytest.approx(norms, rel=1e-3)
     *steps, held_out = ([-F.logsigmoid(one).mean(), one.mean(), (one > 0).float().mean()] for one in margins)
     names = ("loss", "reward_margin", "reward_accuracy")
     assert logged("loss")[0] == LN_2 and summary()["eval_loss_before"] == LN_2
@@ -89,7 +91,7 @@ def test_from_a_trained_adapter_that_is_the_reference_also_after_a_resume(dpo):
     printed = dpo(**options, adapter="moved")
     assert "Resuming from step 2" in printed and "Held-out reward: margin" in printed and "Scoring" not in printed
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "moved", is_trainable=True)
-    assert_logs(plain_dpo(model, 0.3, 2e-3))
+    assert_logs(*plain_dpo(model, 0.3, 2e-3))
     expected, start = (
         dict(sorted(get_peft_model_state_dict(model).items())),
         load_file("moved/adapter_model.safetensors"),
@@ -99,7 +101,7 @@ def test_from_a_trained_adapter_that_is_the_reference_also_after_a_resume(dpo):
 
 def test_with_every_weight_trained(dpo):
     dpo("--full", lr=1e-4, schedule="constant", eval_data="held.jsonl")
-    assert_logs(plain_dpo(AutoModelForCausalLM.from_pretrained("base"), 0.1, 1e-4))
+    assert_logs(*plain_dpo(AutoModelForCausalLM.from_pretrained("base"), 0.1, 1e-4))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
