@@ -40,7 +40,9 @@ def test_all_linear_trains_every_adapter_where_pefts_own_choice_fails(family, tm
     assert all(parameter.grad.any() for parameter in trainable(model))
     assert {name.split(".")[-2] for name in adapted_layers(model)} & {"in_proj", "q_proj"}
     Booster().save_lora_as_pretrained(model, tmp_path)
-    assert torch.equal(logits_of(PeftModel.from_pretrained(tiny_model(family), tmp_path)), logits_of(model))
+    # Trainable like ours, as torch may multiply by a frozen weight another way, which rounds differently.
+    stock = PeftModel.from_pretrained(tiny_model(family), tmp_path, is_trainable=True)
+    assert torch.equal(logits_of(stock), logits_of(model))
 
 
 @pytest.mark.parametrize(
