@@ -39,14 +39,18 @@ def samples_by_step(job):
         yield [(torch.tensor(sample["input_ids"]), torch.tensor(sample["labels"])) for sample in samples]
 
 
+def code_storage(dtype):
+    """Where FSDP shards only floats, the codes have to pass for those."""
+    return torch.uint8 if shardable_dtype(torch.uint8) == torch.uint8 else dtype
+
+
 def stock_model(settings, dtype=DTYPE):
     nf4 = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        # Where FSDP shards only floats, the codes have to pass for those.
-        bnb_4bit_quant_storage=torch.uint8 if shardable_dtype(torch.uint8) == torch.uint8 else DTYPE,
+        bnb_4bit_quant_storage=code_storage(DTYPE),
     )
     device = get_accelerator().get_current_device()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -100,8 +104,12 @@ def own_loop(job, model, collate, lean=False):
     return steps
 
 
-def stock(job, checkpointing=False):
+def stock(job, checkpointing=False, liger=False):
     model = stock_model(job.settings)
+    if liger:
+        from transformers.integrations.liger import apply_liger_kernel
+
+        apply_liger_kernel(model, {})
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     mesh = init_device_mesh(get_accelerator().name, (RANKS,))
@@ -261,6 +269,7 @@ def finetune(settings):
 OURS = {"finetune": {}, "finetune --memory lean": {"memory": "lean"}, "finetune --compile": {"compile": True}}
 OTHERS = {
     "stock": stock,
+    "stock with Liger": lambda job: stock(job, liger=True),
     "stock, gradient checkpointing": lambda job: stock(job, checkpointing=True),
     "TRL, no padding": lambda job: trl(job, padding_free=True),
     "TRL, padded": lambda job: trl(job, padding_free=False),

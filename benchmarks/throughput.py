@@ -18,6 +18,7 @@ import torch
 
 CONTENDERS = [
     "stock",
+    *["stock with Liger"] * torch.cuda.is_available(),
     "stock, gradient checkpointing",
     "TRL, no padding",
     "accelerate + peft, no padding",
@@ -26,6 +27,7 @@ CONTENDERS = [
     "finetune --memory lean",
     "matrix products alone",
 ]
+PACKAGES = {"TRL": "trl", "Liger": "liger_kernel"}
 LOSS_TOLERANCE = 0.01
 ROUNDS, LENGTH = 3, 384
 # With --config, no round starts that would end later than this.
@@ -119,8 +121,8 @@ def write_inputs(arguments, scratch):
 def compete(arguments):
     """Each contender's runs, and why the others have none. One that runs out of memory doesn't cost the table."""
     deadline = time.monotonic() + (SECONDS if arguments.config and not arguments.rounds else math.inf)
-    has_trl = importlib.util.find_spec("trl") is not None
-    absent = {name: "not installed" for name in arguments.only if name.startswith("TRL") and not has_trl}
+    missing = [word for word, package in PACKAGES.items() if importlib.util.find_spec(package) is None]
+    absent = {name: "not installed" for name in arguments.only if any(word in name for word in missing)}
     results = {name: [] for name in arguments.only if name not in absent}
     with tempfile.TemporaryDirectory() as scratch:
         options = write_inputs(arguments, Path(scratch))

@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _to_kwargs
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -31,6 +32,18 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 sparse_values = Tensor._values  # Unlike values(), these can be written to.
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph  # by the backward that is running
+VARLEN_TAKES_GROUPS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def efficient_varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, scale: float
+) -> Tensor:
+    """As a causal `varlen_attn`, by the kernel that also runs in fp32 and on GPUs older than Ampere."""
+    inputs, no_dropout, causal = (query[None], key[None], value[None]), 0.0, 1
+    return torch.ops.aten._efficient_attention_forward(
+        *inputs, None, boundaries, boundaries, longest, longest, no_dropout, causal, True, scale=scale
+    )[0].squeeze(0)
 
 
 def may_write_to_outputs() -> bool:
@@ -79,6 +92,10 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 
 def has_hooks(*modules: nn.Module) -> bool:
     return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks)
 
 
 def inside_compiled(module: nn.Module) -> nn.Module | None:
@@ -180,7 +197,19 @@ class ShardedParameter:
 
     @property
     def gather_inputs(self) -> list[Tensor]:
-        return self._record.all_gather_inputs
+        """What this rank sends of it, also while it is gathered."""
+        record, state = self._record, self._record.sharded_state
+        record.sharded_state = type(state).SHARDED
+        try:
+            return record.all_gather_inputs
+        finally:
+            record.sharded_state = state
+
+    def gather_as(self, dtype: torch.dtype) -> None:
+        """From its next gather on, which makes a new gathered parameter. FSDP must have started."""
+        self._record.param_dtype = None if dtype == self.sharded.dtype else dtype
+        self._record.all_gather_outputs = []
+        vars(self._record).pop("_unsharded_param", None)
 
     def drop_sum(self) -> None:
         self._record.unsharded_accumulated_grad = None
@@ -218,6 +247,26 @@ def prepare_backward(unit: Any, gradient: Tensor) -> None:
     unit._get_fsdp_state()._pre_backward(gradient)
 
 
+def collectives_of(unit: nn.Module) -> tuple[Any, Any]:
+    """Its all-gather and its reduce-scatter."""
+    group = _parameter_groups(unit)[0]
+    return group._all_gather_comm, group._reduce_scatter_comm
+
+
+def keep_gradients_wide(unit: nn.Module, parameters: list[ShardedParameter]) -> None:
+    """Their gradients have their shards' dtype, whichever they are gathered in."""
+    for record in (parameter._record for parameter in parameters):
+        record.init_unsharded_param = functools.partial(_with_wide_gradient, record, record.init_unsharded_param)
+    # Its own zeros have the gathered dtype. Before 2.13, `finish_sharding` has seen to this.
+    for group in _parameter_groups(unit) if _FSDP_IS_RECENT else ():
+        group.post_backward = functools.partial(_reduce_with_zeros, group, group.post_backward)
+
+
+def _with_wide_gradient(record: Any, init_unsharded_param: Callable[[], None]) -> None:
+    init_unsharded_param()
+    record.unsharded_param.grad_dtype = record.orig_dtype
+
+
 def mesh_info(unit: nn.Module) -> Any:
     """Has the unit's `shard_mesh_size` and, under hybrid sharding, the `replicate_process_group` that it calls."""
     return _parameter_groups(unit)[0].mesh_info
@@ -252,7 +301,8 @@ def _reduce_with_zeros(group: Any, post_backward: Callable[..., None], *args: An
         gathered = getattr(record, "_unsharded_param", None)
         is_trained = gathered is not None and gathered.requires_grad
         if is_trained and record.unsharded_param.grad is None and record.unsharded_accumulated_grad is None:
-            record.unsharded_param.grad = torch.zeros_like(record.unsharded_param)
+            gathered = record.unsharded_param
+            gathered.grad = torch.zeros_like(gathered, dtype=gathered.grad_dtype)
     post_backward(*args)
 
 

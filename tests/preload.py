@@ -5,6 +5,8 @@ import importlib
 import os
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# For the fake device. Triton reads it when it is imported.
+os.environ["TRITON_INTERPRET"] = "1"
 
 for name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "bitsandbytes", "peft"):
     importlib.import_module(name)

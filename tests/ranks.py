@@ -46,7 +46,7 @@ def _rank_main(pipe, function, args, kwargs, rank, world_size, port, gpu):
     try:
         torch.set_num_threads(1)
         if gpu == "fake":
-            from tests import fake_device
+            from tools import fake_device
 
             fake_device.install()
         if port is not None:

@@ -34,7 +34,10 @@ class Scratch(dict[Any, Tensor]):
 
 @dataclass(frozen=True)
 class Codec:
-    """Values are flat, fp32 and a whole number of blocks. A message is uint8 and starts on a 4-byte boundary."""
+    """Values are flat, fp32 and a whole number of blocks. A message is uint8 and starts on a 4-byte boundary.
+
+    Rows of values make rows of messages, in one call.
+    """
 
     format: str = "e4m3"
     block_size: int = DEFAULT_BLOCK_SIZE
@@ -50,28 +53,27 @@ class Codec:
         return 4 * (count // self.block_size) + count + -count % 4
 
     def encode(self, values: Tensor, message: Tensor, scratch: Scratch) -> None:
-        blocks = values.view(-1, self.block_size)
+        blocks = values.unflatten(-1, (-1, self.block_size))
         encoded = _run(encode_blocks, scratch, blocks, self.format)
-        for part, new in zip(self._parts(message, len(blocks)), encoded, strict=True):
+        for part, new in zip(self._parts(message, blocks.shape[-2]), encoded, strict=True):
             part.copy_(new)
 
     def decode(self, message: Tensor, out: Tensor, scratch: Scratch, *, weight: float = 1, add: bool = False) -> None:
         """Writes `weight` times the message's values to `out`, or adds them to it."""
-        blocks = out.view(-1, self.block_size)
-        scales, codes = self._parts(message, len(blocks))
+        blocks = out.unflatten(-1, (-1, self.block_size))
+        scales, codes = self._parts(message, blocks.shape[-2])
         _run(decode_blocks, scratch, blocks, scales if weight == 1 else scales * weight, codes, self.format, add)
 
     def _parts(self, message: Tensor, blocks: int) -> tuple[Tensor, Tensor]:
-        scales = message[: 4 * blocks].view(torch.float32).view(blocks, 1)
-        codes = message[4 * blocks : (4 + self.block_size) * blocks].view(torch.int8).view(blocks, self.block_size)
-        return scales, codes
+        scales, codes = message[..., : 4 * blocks], message[..., 4 * blocks : (4 + self.block_size) * blocks]
+        return scales.view(torch.float32).unsqueeze(-1), codes.view(torch.int8).unflatten(-1, (blocks, self.block_size))
 
 
 def encode_blocks(scratch: Scratch | None, blocks: Tensor, fp8_format: str) -> tuple[Tensor, Tensor]:
     """The scales, and the codes as int16."""
     floats = _room(scratch, blocks, torch.float32)
     # Magnitudes order as their bits do, with NaN on top, and the integer maximum is the faster one.
-    largest = torch.abs(blocks, out=floats).view(torch.int32).amax(1, keepdim=True).view(torch.float32)
+    largest = torch.abs(blocks, out=floats).view(torch.int32).amax(-1, keepdim=True).view(torch.float32)
     scales = (largest * (1 / _LARGEST_AS_HALF[fp8_format])).clamp_min_(SMALLEST_SCALE)
     bits = _room(scratch, blocks, torch.float16).copy_(torch.div(blocks, scales, out=floats)).view(torch.int16)
     if fp8_format == "e4m3":

@@ -6,6 +6,7 @@ message on every rank, its sender included, so all hold the same bits.
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .codec import Codec
 from .lane import Handle, Lane, Rounds
-from .rows import Row, copy_all, deal
+from .rows import Row, copy_all, deal, read_rows, write_rows
 
 
 class Span(NamedTuple):
@@ -48,7 +49,7 @@ class Exchange:
 
         def rounds(piece: range) -> Rounds:
             total, messages = yield from self._sum_at_owners(piece)
-            self._encode(total, lane.rank, piece, messages)
+            self._encode(total, [lane.rank], piece, messages[lane.rank, None])
             yield from self._share(piece, messages, weight)
 
         return lane.run(map(rounds, self._pieces), [flat], 2 * sent, self.async_op)
@@ -61,7 +62,7 @@ class Exchange:
 
         def rounds(piece: range) -> Rounds:
             total, _ = yield from self._sum_at_owners(piece)
-            target.write(piece, total if weight == 1 else total.mul_(weight))
+            write_rows([target], piece, total if weight == 1 else total.mul_(weight))
 
         return lane.run(map(rounds, self._pieces), [output, *inputs], sent, self.async_op)
 
@@ -81,17 +82,17 @@ class Exchange:
                 messages = lane.messages("exact", exact_size)
                 copy_all(own.split_exact(messages[lane.rank]), own.exact)
                 yield lane.all_gather(messages)
-                for target, message in zip(targets, messages, strict=True):
-                    copy_all(target.exact, target.split_exact(message))
+                arrived = map(_Spans.split_exact, targets, messages)
+                copy_all([part for target in targets for part in target.exact], list(chain(*arrived)))
 
         def rounds(piece: range) -> Rounds:
             messages = self._messages("incoming", piece)
-            self._encode(own.rounded.buffer(piece, self._room("values", piece)), lane.rank, piece, messages)
+            values = read_rows([own.rounded], piece, self._room("values", 1, piece))
+            self._encode(values, [lane.rank], piece, messages[lane.rank, None])
             yield from self._share(piece, messages, 1)
 
         def finish() -> None:
-            for target in targets:
-                copy_all(target.misaligned, target.aligned)
+            copy_all([part for t in targets for part in t.misaligned], [part for t in targets for part in t.aligned])
 
         used = [*outputs, source, *(copy for part in (own, *targets) for copy in part.aligned)]
         pieces = [exact_rounds(), *map(rounds, self._pieces)]
@@ -107,8 +108,8 @@ class Exchange:
         self._pieces = [range(start, min(start + step, size)) for start in range(0, size, step)]
         return self._lane, len(self._lane.peers) * sum(self.codec.message_size(len(piece)) for piece in self._pieces)
 
-    def _room(self, name: str, piece: range) -> Tensor:
-        return self._lane.scratch.take(name, len(piece), torch.float32, self._lane.device)
+    def _room(self, name: str, rows: int, piece: range) -> Tensor:
+        return self._lane.scratch.take(name, rows * len(piece), torch.float32, self._lane.device).view(rows, -1)
 
     def _messages(self, name: str, piece: range) -> Tensor:
         # A piece takes over the room of the one that began `depth` pieces earlier, which has ended.
@@ -119,29 +120,42 @@ class Exchange:
         """Returns the sum of this rank's row, and room for messages."""
         lane = self._lane
         outgoing, incoming = self._messages("outgoing", piece), self._messages("incoming", piece)
-        for peer in lane.peers:
-            self._encode(self._rows[peer].buffer(piece, self._room("values", piece)), peer, piece, outgoing)
-        yield lane.all_to_all(incoming, outgoing)
-        total = self._rows[lane.rank].buffer(piece, self._room("values", piece), copy=True)
-        for peer in lane.peers:
-            self.codec.decode(incoming[peer], total, lane.scratch, add=True)
+        batches = lane.batches(len(lane.peers))
+        for batch in batches:
+            rows = [self._rows[peer] for peer in lane.peers[batch]]
+            values = read_rows(rows, piece, self._room("values", len(rows), piece))
+            self._encode(values, lane.peers[batch], piece, outgoing[batch])
+        yield lane.all_to_all(incoming[:-1], outgoing[:-1])
+        total = read_rows(
+            [self._rows[lane.rank]],
+            piece,
+            self._room("values" if lane.row_by_row else "total", 1, piece),
+            copy=True,
+        )
+        for terms in (incoming[batch] for batch in batches):
+            if lane.row_by_row:
+                self.codec.decode(terms, total, lane.scratch, add=True)
+            else:
+                self.codec.decode(terms, values := self._room("values", len(terms), piece), lane.scratch)
+                total.add_(values.sum(0))
         return total, incoming
 
-    def _encode(self, values: Tensor, owner: int, piece: range, messages: Tensor) -> None:
-        if self._owed:
-            values = self._owed[owner].buffer(piece, self._room("owed", piece), copy=True).add_(values)
-        self.codec.encode(values, messages[owner], self._lane.scratch)
-        if self._owed:
-            self.codec.decode(messages[owner], values, self._lane.scratch, weight=-1, add=True)
+    def _encode(self, values: Tensor, owners: Sequence[int], piece: range, messages: Tensor) -> None:
+        if owed := [self._owed[owner] for owner in owners if self._owed]:
+            values = read_rows(owed, piece, self._room("owed", len(owed), piece), copy=True).add_(values)
+        self.codec.encode(values, messages, self._lane.scratch)
+        if owed:
+            self.codec.decode(messages, values, self._lane.scratch, weight=-1, add=True)
             # One overflow must not spoil every later step.
-            self._owed[owner].write(piece, values.nan_to_num_(0, 0, 0))
+            write_rows(owed, piece, values.nan_to_num_(0, 0, 0))
 
     def _share(self, piece: range, messages: Tensor, weight: float) -> Rounds:
         yield self._lane.all_gather(messages)
-        for row, message in zip(self._rows, messages, strict=True):
-            values = row.buffer(piece, self._room("values", piece), filled=False)
-            self.codec.decode(message, values, self._lane.scratch, weight=weight)
-            row.write(piece, values)
+        for batch in self._lane.batches(len(messages)):
+            rows = self._rows[batch]
+            values = read_rows(rows, piece, self._room("values", len(rows), piece), filled=False)
+            self.codec.decode(messages[batch], values, self._lane.scratch, weight=weight)
+            write_rows(rows, piece, values)
 
 
 class _Spans:

@@ -69,9 +69,9 @@ class Lane:
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.ranks = group.rank(), group.size()
-        self.peers = [(self.rank + step) % self.ranks for step in range(1, self.ranks)]
+        self.peers = [rank for rank in range(self.ranks) if rank != self.rank]
         self.scratch = Scratch()
-        self.point_to_point = device.type == "cpu"
+        self.point_to_point = self.row_by_row = device.type == "cpu"
         self.piece_size = _CPU_PIECE if device.type == "cpu" else _GPU_PIECE_OF_ALL_RANKS // self.ranks
         self.depth = max(_VALUES_IN_FLIGHT // (self.piece_size * self.ranks), _FEWEST_PIECES_IN_FLIGHT)
         self._group = weakref.ref(group)
@@ -130,21 +130,28 @@ class Lane:
         """Room for one message of `size` bytes for each rank."""
         return self.scratch.take(name, self.ranks * size, torch.uint8, self.device).view(self.ranks, size)
 
+    def batches(self, rows: int) -> list[slice]:
+        """Of rows to compute on at once. On a GPU all, so that more ranks don't mean more launches."""
+        return [slice(at, at + 1) for at in range(rows)] if self.row_by_row else [slice(0, rows)]
+
     def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
+        """Both have a row for each peer."""
         if self.point_to_point:
-            return self._swap(incoming, outgoing)
-        return [dist.all_to_all_single(incoming, outgoing, group=self._group(), async_op=True)]
+            return self._swap(incoming.unbind(), outgoing.unbind())
+        rows = [int(rank != self.rank) for rank in range(self.ranks)]
+        return [dist.all_to_all_single(incoming, outgoing, rows, rows, self._group(), async_op=True)]
 
     def all_gather(self, messages: Tensor) -> list[Any]:
         """Sends this rank's row of `messages` to every peer, and fills the other rows."""
         if self.point_to_point:
-            return self._swap(messages, messages[self.rank].expand_as(messages))
+            return self._swap([messages[peer] for peer in self.peers], [messages[self.rank]] * len(self.peers))
         return [all_gather_single(messages.view(-1), messages[self.rank], group=self._group(), async_op=True)]
 
-    def _swap(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
-        group = self._group()
-        receives = [dist.irecv(incoming[peer], group=group, group_src=peer, tag=_TAG) for peer in self.peers]
-        return receives + [dist.isend(outgoing[peer], group=group, group_dst=peer, tag=_TAG) for peer in self.peers]
+    def _swap(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor]) -> list[Any]:
+        # Each rank starts with the next one, so that they don't all send to rank 0 first.
+        group, order = self._group(), [*range(self.rank, self.ranks - 1), *range(self.rank)]
+        receives = [dist.irecv(incoming[at], group=group, group_src=self.peers[at], tag=_TAG) for at in order]
+        return receives + [dist.isend(outgoing[at], group=group, group_dst=self.peers[at], tag=_TAG) for at in order]
 
 
 _LANES: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Lane]] = weakref.WeakKeyDictionary()

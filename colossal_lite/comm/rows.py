@@ -18,23 +18,7 @@ class Row:
         self._segments = [segment for segment in segments if segment.numel()]
         *self._starts, self.size = accumulate((codec.padded(part.numel()) for part in self._segments), initial=0)
 
-    def buffer(self, piece: range, room: Tensor, *, filled: bool = True, copy: bool = False) -> Tensor:
-        """For the values of `piece`: the row's own memory if that is possible and allowed, else `room`."""
-        parts = self._parts(piece)
-        covered = sum(part.numel() for part, _ in parts)
-        if not copy and len(parts) == 1 and covered == len(piece) and parts[0][0].dtype == torch.float32:
-            return parts[0][0]
-        if filled:
-            room = room if covered == len(piece) else room.zero_()
-            copy_all([room[place] for _, place in parts], [part for part, _ in parts])
-        return room
-
-    def write(self, piece: range, values: Tensor) -> None:
-        """Costs nothing for the row's own memory."""
-        parts = [(part, place) for part, place in self._parts(piece) if part.data_ptr() != values.data_ptr()]
-        copy_all([part for part, _ in parts], [values[place] for _, place in parts])
-
-    def _parts(self, piece: range) -> list[tuple[Tensor, slice]]:
+    def parts(self, piece: range) -> list[tuple[Tensor, slice]]:
         """What `piece` holds of each segment, and where in the piece."""
         parts = []
         for index in range(max(bisect_right(self._starts, piece.start) - 1, 0), bisect_left(self._starts, piece.stop)):
@@ -44,6 +28,25 @@ class Row:
                 part = segment if stop - start == segment.numel() else segment[start - origin : stop - origin]
                 parts.append((part, slice(start - piece.start, stop - piece.start)))
         return parts
+
+
+def read_rows(rows: Sequence[Row], piece: range, room: Tensor, *, filled: bool = True, copy: bool = False) -> Tensor:
+    """For the values of `piece`, row by row: a lone row's own memory if that is possible and allowed, else `room`."""
+    parts = [(part, at, place) for at, row in enumerate(rows) for part, place in row.parts(piece)]
+    is_covered = sum(part.numel() for part, _, _ in parts) == room.numel()
+    if not copy and len(parts) == 1 and is_covered and parts[0][0].dtype == torch.float32:
+        return parts[0][0][None]
+    if filled:
+        room = room if is_covered else room.zero_()
+        copy_all([room[at, place] for _, at, place in parts], [part for part, _, _ in parts])
+    return room
+
+
+def write_rows(rows: Sequence[Row], piece: range, values: Tensor) -> None:
+    """Costs nothing for a row's own memory."""
+    parts = [(part, at, place) for at, row in enumerate(rows) for part, place in row.parts(piece)]
+    parts = [(part, at, place) for part, at, place in parts if part.data_ptr() != values.data_ptr()]
+    copy_all([part for part, _, _ in parts], [values[at, place] for _, at, place in parts])
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """What one rank remembers about a model's FP8 communication."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,6 +61,15 @@ class FP8State:
         self.bytes_sent += sent
         self.bytes_saved += uncompressed - sent
         return work
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """For collectives whose results are thrown away."""
+        kept, self._shapes = (self._shapes, self.bytes_sent, self.bytes_saved), {}
+        try:
+            yield
+        finally:
+            self._shapes, self.bytes_sent, self.bytes_saved = kept
 
     def declare(self, name: str, shape: tuple[int, ...]) -> None:
         if self.config.error_feedback:

@@ -33,8 +33,8 @@ _exiting = threading.Event()
 _refusal: ContextVar[str] = ContextVar("refusal", default="")
 
 
-class _MissedMeetingError(RuntimeError):
-    """A rank won't come to the next one either."""
+class SplitError(RuntimeError):
+    """The ranks have parted ways, as all have learnt at one meeting. A further one would tell them nothing."""
 
 
 class _OtherRankFailedError(RuntimeError):
@@ -115,7 +115,7 @@ def meet(peers: Peers, message: int = 0) -> list[int]:
     with attendance.lock:
         messages = attendance.attend(peers, message)
     if problem := _describe(messages):
-        raise _MissedMeetingError(problem)
+        raise SplitError(problem)
     if _FAILED in messages and message != _FAILED:
         raise _OtherRankFailedError
     return messages
@@ -132,17 +132,22 @@ def refusing_meetings(reason: str) -> Iterator[None]:
 
 
 @contextmanager
-def failing_at_meetings(peers: Peers) -> Iterator[None]:
-    """If the block raises on one rank it raises on all. Ranks may wait for each other in it, but first at a meeting."""
+def failing_at_meetings(peers: Peers, ends_with_meeting: bool = False) -> Iterator[None]:
+    """If the block raises on one rank it raises on all. Ranks may wait for each other in it, but first at a meeting.
+
+    Where they can't, let the error have `leaves_others_waiting`. It is then this rank's alone, and ends the job.
+    """
     try:
         yield
-        meet(peers)
+        if not ends_with_meeting:
+            meet(peers)
         return
     except _OtherRankFailedError:
         pass
     except Exception as error:
         # gloo's errors have no class of their own. After one, a further meeting would only wait as long again.
-        if isinstance(error, _MissedMeetingError | dist.DistError) or "/gloo/" in str(error):
+        is_lost = isinstance(error, dist.DistError) or "/gloo/" in str(error)
+        if is_lost or isinstance(error, SplitError) or hasattr(error, "leaves_others_waiting"):
             raise
         meet(peers, _FAILED)
         with peers.failing_together():

@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import NamedByType, inside_compiled, slots
+from ..distributed.peers import Peers
+from ..distributed.script import Script
 from .precision import Precision
 
 
@@ -17,6 +19,8 @@ class ModelWrapper(NamedByType):
     _precision: Precision | None = None
     _outcomes: Mapping[str, Any] = {}
     _boosted_parameters: Collection[Tensor] = ()
+    # A whole step sets it when the ranks have just met, so that a plugin needn't have them meet again.
+    _has_met = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -67,6 +71,14 @@ class ModelWrapper(NamedByType):
     def _may_defer_reduction(self) -> bool:
         """Whether no_sync works, and this rank has room for what it keeps."""
         return True
+
+    def _backward_communicates(self) -> bool:
+        """Whether the next one may wait for other ranks."""
+        return True
+
+    def _script(self, peers: Peers) -> tuple[Script, int]:
+        """What lets a rank that fails within a step release the others, and this model's number in it."""
+        return Script(peers), 0
 
     def _abandon_pass(self) -> None:
         """Forgets a forward pass that will have no backward, and that other ranks may have left earlier."""

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .linear import autocast_dtype
+from . import liger
+from .checked import CheckedKernel, Noise
+from .linear import autocast_dtype, weight_gradient
 from .rerun import gradients_by_rerun
 
 # Logits in one matrix product, and in one softmax. On a CPU the latter is sized for the cache.
@@ -58,11 +60,7 @@ def head_cross_entropy(
     must_wait = training and reduction == "none" and any(weight.requires_grad for weight in head.parameters())
     if type(head) is nn.Linear and type(head.weight) is nn.Parameter and not must_wait:
         hidden = hidden.to(autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype))
-        weight: Tensor = head.weight
-        bias: Tensor | None = head.bias
-        if transform.vocabulary < len(weight):
-            weight, bias = weight[: transform.vocabulary], bias if bias is None else bias[: transform.vocabulary]
-        return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, training, reduction)
+        return _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, transform, training, reduction)
 
     def chunk_losses(rows: Tensor, labels: Tensor) -> Tensor:
         return _plain((forward or head)(rows), labels, transform, "none")
@@ -92,7 +90,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_bias = torch.zeros(len(weight), dtype=upcast, device=hidden.device) if needs_bias else None
         ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1.0
         gradient_scale = ctx.headroom if needs_hidden or needs_weight or needs_bias else None
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        kept = slice(transform.vocabulary)
+        weight, bias = weight[kept].to(hidden.dtype), None if bias is None else bias[kept].to(hidden.dtype)
+        losses_of = KERNEL.choose(hidden.device, hidden.dtype, transform, gradient_scale)
         losses = [hidden.new_zeros(0, dtype=upcast)]
         chunk, tile = transform.chunk, max(_TILE[transform.tuned_for] // len(weight), 1)
         with torch.autocast(hidden.device.type, enabled=False):
@@ -100,15 +100,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 rows = slice(start, start + chunk)
                 logits = F.linear(hidden[rows], weight, bias)
                 for part, labels in zip(logits.split(tile), targets[rows].split(tile), strict=True):
-                    losses.append(_losses_leaving_gradient(part, labels, transform, gradient_scale))
+                    losses.append(losses_of(part, labels, transform, gradient_scale)[0])
                 if grad_hidden is not None:
                     torch.mm(logits, weight, out=grad_hidden[rows])
                 if grad_weight is not None:
                     # In fp16 this sum over rows can overflow, and no lower loss scale would help.
                     summed_in = upcast if hidden.dtype == torch.float16 else hidden.dtype
-                    grad_weight += logits.T.to(summed_in) @ hidden[rows].to(summed_in)
+                    grad_weight[kept].add_(weight_gradient(logits.to(summed_in), hidden[rows].to(summed_in)))
                 if grad_bias is not None:
-                    grad_bias += logits.sum(0, dtype=upcast)
+                    grad_bias[kept].add_(logits.sum(0, dtype=upcast))
                 del logits, part  # or they would live on beside the next chunk's
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, *inputs)
         return torch.cat(losses).sum() if ctx.reduction == "sum" else torch.cat(losses)
@@ -129,8 +129,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *scaled, None, None, None, None
 
 
-def _losses_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> Tensor:
-    """Returns each row's loss. Given a `gradient_scale`, overwrites `logits` with their gradient times that."""
+def _losses(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> list[Tensor]:
+    """Each row's loss; and, given a `gradient_scale`, `logits` overwritten with their gradient times that."""
     transformed = transform(logits.to(torch.promote_types(logits.dtype, torch.float32)))
     log_probabilities = transformed.log_softmax(-1)
     chosen = log_probabilities.gather(1, labels[:, None])
@@ -141,4 +141,19 @@ def _losses_leaving_gradient(logits: Tensor, labels: Tensor, transform: Logits, 
         if (factor := transform.scale * gradient_scale) != 1:
             gradient *= factor
         logits.copy_(gradient)
-    return -chosen.squeeze(1)
+    return [-chosen.squeeze(1), *[logits] * (gradient_scale is not None)]
+
+
+def _fused_losses(logits: Tensor, labels: Tensor, transform: Logits, gradient_scale: float | None) -> list[Tensor]:
+    scaled = logits if transform.scale == 1 else logits.mul_(transform.scale)
+    losses = liger.cross_entropy(scaled, labels, transform.cap, gradient_scale and gradient_scale * transform.scale)
+    return [losses, *[logits] * (gradient_scale is not None)]
+
+
+def _example(noise: Noise, transform: Logits, gradient_scale: float | None) -> tuple[Any, ...]:
+    logits = noise(3, transform.vocabulary) * (2 / transform.scale)
+    labels = torch.tensor([0, transform.vocabulary // 2, transform.vocabulary - 1], device=logits.device)
+    return logits, labels, transform, gradient_scale
+
+
+KERNEL = CheckedKernel("cross-entropy", _fused_losses, _losses, _example, liger.PACKAGE)

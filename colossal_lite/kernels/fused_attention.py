@@ -25,16 +25,19 @@ def fused_attention(
     if dtype := autocast_dtype(query.device):
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     group = query.shape[1] // key.shape[1]
-    suits_flash = query.element_size() == 2 and query.shape[3] <= _LARGEST_FLASH_HEAD and _has_flash(query.device)
     # Only flash attention takes grouped queries. The next in line would be the math kernel, which keeps every score.
     # With a mask, transformers repeats the keys by itself.
-    if group > 1 and mask is None and not suits_flash:
+    if group > 1 and mask is None and not suits_flash(query):
         key, value = (tensor[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for tensor in (key, value))
         if options.get("is_causal") is None:
             options["is_causal"] = getattr(module, "is_causal", True)
         module = _UNGROUPED
     with sdpa_kernel(_kernels()):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
+
+
+def suits_flash(query: Tensor) -> bool:
+    return query.element_size() == 2 and query.shape[-1] <= _LARGEST_FLASH_HEAD and _has_flash(query.device)
 
 
 def _is_steered(device: torch.device) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..data.samples import IGNORED
 from ..finetune.settings import Settings
@@ -37,7 +36,7 @@ def trace_micro_batch(config: Any, settings: Settings, lengths: list[int], devic
 
 def _row(lengths: list[int], labels: float = math.inf) -> dict[str, Any]:
     samples = [(np.ones(n, dtype=np.int64), np.where(np.arange(n) <= labels, 1, IGNORED)) for n in lengths]
-    return pack(samples, torch.device("cpu"))
+    return pack(samples)
 
 
 def _extended(shorter: Trace, longer: Trace, steps: float) -> Trace:

@@ -90,7 +90,7 @@ class DDPModel(DataParallelModel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in self._named.values()):
             norms_communicate = any(norm.training for norm in self._synchronized_norms)
-            if norms_communicate or forward_communicates(self.module, self._has_reduced):
+            if not self._has_met and (norms_communicate or forward_communicates(self.module, self._has_reduced)):
                 meet(self._peers)
             return self.module(*args, **kwargs)
         # DDP's forward may broadcast buffers, which would hang ranks that evaluate different numbers of batches.
@@ -102,6 +102,9 @@ class DDPModel(DataParallelModel):
         # torch learns a static graph in the first backward, which fails under no_sync.
         return not self.module.static_graph
 
+    def _backward_communicates(self) -> bool:
+        return self._ddp_expects_backward or self.module.require_backward_grad_sync
+
     def _abandon_pass(self) -> None:
         forget_forward(self.module)
         self._ddp_expects_backward = self._has_reduced = False
@@ -112,7 +115,7 @@ class DDPModel(DataParallelModel):
             self._watch_outputs(outputs)
 
     def _before_first_gradient(self) -> None:
-        if self._ddp_expects_backward or self.module.require_backward_grad_sync:
+        if self._backward_communicates() and not self._has_met:
             meet(self._peers)
 
     def _after_backward(self, used: set[str]) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..digest import partial_digest
 from ..distributed.shards import chunk
 from ..kernels import bnb
+from ..kernels.checked import CheckedKernel, Noise
 
 _NESTED_BLOCK = 256
 # Quantizing needs some 20 bytes of scratch a weight, so it goes piece by piece.
@@ -88,17 +89,13 @@ class WeightFormat:
         return codes, scales[chunk(self.scale_count, group)].clone(), origin
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        absmax = self._decode_scales(scales)
         if self.kind == "int8":
             dense = torch.empty(self.rows, self.columns, dtype=dtype, device=codes.device)
-            return torch.mul(codes.view_as(dense), absmax[:, None] / 127, out=dense)
-        bnb.functional()
-        # Decoded as one block a row: bitsandbytes' AVX-512 kernel takes the wrong scales if a block spans two rows.
+            return torch.mul(codes.view_as(dense), self._decode_scales(scales)[:, None] / 127, out=dense)
         if padding := self.block_count * self.block // 2 - len(codes):
             codes = F.pad(codes, (0, padding))
-        dense = torch.ops.bitsandbytes.dequantize_4bit.default(
-            codes, absmax, self.block, self.kind, (self.block_count, self.block), dtype
-        )
+        is_fused = self.nested and _DECODE.works(codes.device, dtype, self.kind, self.block)
+        dense = (_DECODE.fused if is_fused else _DECODE.plain)(self, codes, scales, dtype)
         return dense.view(-1)[: self.rows * self.columns].view(self.rows, self.columns)
 
     def multiply(self, rows: Tensor, codes: Tensor, scales: Tensor, transposed: bool) -> Tensor:
@@ -134,17 +131,46 @@ class WeightFormat:
         scale_codes, state = bnb.functional().quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
         return pack_nested_scales(offset, state.absmax, scale_codes)
 
+    def _nested_parts(self, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scales' codes, the scales of those, and their offset."""
+        floats, end = scales.view(torch.float32), 1 + _ceil_div(self.block_count, _NESTED_BLOCK)
+        return scales[end:].view(torch.uint8)[: self.block_count], floats[1:end], floats[0]
+
     def _decode_scales(self, scales: Tensor) -> Tensor:
-        floats = scales.view(torch.float32)
         if not self.nested:
-            return floats
-        end = 1 + _ceil_div(self.block_count, _NESTED_BLOCK)
-        scale_codes = scales[end:].view(torch.uint8)[: self.block_count]
+            return scales.view(torch.float32)
+        scale_codes, outer_scales, offset = self._nested_parts(scales)
         table = bnb.dynamic_map(True, scales.device)
         centred = torch.ops.bitsandbytes.dequantize_blockwise.default(
-            scale_codes, floats[1:end], table, _NESTED_BLOCK, torch.float32
+            scale_codes, outer_scales, table, _NESTED_BLOCK, torch.float32
         )
-        return centred.add_(floats[0])
+        return centred.add_(offset)
+
+    def _decode_blocks(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        bnb.functional()
+        # Decoded as one block a row: bitsandbytes' AVX-512 kernel takes the wrong scales if a block spans two rows.
+        return torch.ops.bitsandbytes.dequantize_4bit.default(
+            codes, self._decode_scales(scales), self.block, self.kind, (self.block_count, self.block), dtype
+        )
+
+    def _decode_blocks_at_once(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        from ..kernels import triton_4bit
+
+        tables = bnb.levels(self.kind, codes.device), bnb.dynamic_map(True, codes.device)
+        dense = triton_4bit.decode(codes, self._nested_parts(scales), tables, self.block, _NESTED_BLOCK, dtype=dtype)
+        return dense.view(self.block_count, self.block)
+
+
+def _example(noise: Noise, kind: str, block: int) -> tuple[Any, ...]:
+    stored_as = WeightFormat(kind, _NESTED_BLOCK + 3, block, block, nested=True)
+    sizes = stored_as.code_count, stored_as.block_count
+    codes, scale_codes = ((noise(size).float() * 1e4).remainder(255.9).to(torch.uint8) for size in sizes)
+    return stored_as, codes, pack_nested_scales(noise(1), noise(2), scale_codes), noise(1).dtype
+
+
+_DECODE = CheckedKernel(
+    "4-bit decoding", WeightFormat._decode_blocks_at_once, WeightFormat._decode_blocks, _example, "triton"
+)
 
 
 # The compiler would notice that both passes decode the same weight, and keep it in between.

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..accelerator import get_accelerator
-
 # Beyond this, a bin has enough small items that dealing them greedily already balances it.
 _REFINED_UP_TO = 64
 
@@ -65,15 +63,14 @@ def cost(config: Any, tokens: int, labels: int) -> float:
     return tokens + (tokens**2 + labels * config.vocab_size / layers) / (12 * width)
 
 
-def pack(samples: Sequence[tuple[np.ndarray, np.ndarray]], device: torch.device | None = None) -> dict[str, Any]:
-    """One row. Positions restart at each sample, which tells the model not to attend across them."""
-    device = device or get_accelerator().get_current_device()
+def pack(samples: Sequence[tuple[np.ndarray, np.ndarray]], with_positions: bool = False) -> dict[str, Any]:
+    """One row, on the host. Positions restart at each sample, which tells the model not to attend across them."""
     columns = {
         "input_ids": [ids for ids, _ in samples],
         "labels": [labels for _, labels in samples],
         "position_ids": [np.arange(len(ids)) for ids, _ in samples],
     }
-    inputs = {name: torch.from_numpy(np.concatenate(parts))[None].to(device) for name, parts in columns.items()}
-    if len(samples) == 1:
+    inputs = {name: torch.from_numpy(np.concatenate(parts))[None] for name, parts in columns.items()}
+    if len(samples) == 1 and not with_positions:
         del inputs["position_ids"]
     return inputs | {"use_cache": False}

@@ -5,6 +5,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._compat import tree_map_only
 from ..accelerator import get_accelerator
 from ..distributed.meetings import failing_at_meetings, meet
 from ..distributed.peers import Peers
+from ..distributed.script import Script
 from ..interface import ModelWrapper
 from ..transforms.deferred_logits import cross_entropy_at
 from ..transforms.fused_loss import returning
+from ..transforms.packed_masks import reading_once
 from ..transforms.packing_trial import takes_packed_rows
 from ..transforms.structure import adds_virtual_tokens, language_model
 from . import dealing, generation, items
@@ -42,6 +46,7 @@ class StepRunner:
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and self._decoder is None:
             raise TypeError("Whole steps are for causal language models. Train this one with booster.backward().")
         self._config = self._decoder and self._decoder.config.get_text_config()
+        self._packs_rows = False
 
     def forward_backward(
         self,
@@ -57,24 +62,33 @@ class StepRunner:
         if further and loss_fn is not None:
             warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
         total, has_gradient = torch.zeros((), dtype=torch.float64, device=self._device), False
-        with self._model._running_step():
-            for batch in micro_batches:
-                defers = batch is not micro_batches[-1] and self._model._may_defer_reduction()
-                with no_sync() if defers else nullcontext():
-                    with self._undone_on_failure(), failing_at_meetings(self._peers):
-                        if loss_fn is None:
-                            parts = [self._summed_loss(row, bool(further)) for row in batch.rows]
-                            loss = minimized = torch.stack(parts).sum() / (label_count or 1)
-                        else:
-                            values = torch.cat([self._log_probs(row) for row in batch.rows])
-                            loss, gradient = loss_and_gradient(loss_fn, [step[at] for at in batch.members], values)
-                            # With no gradient too, backward has to enter the model as on the other ranks.
-                            minimized = values[:0].sum() if gradient is None else values.dot(gradient)
-                            has_gradient |= gradient is not None
-                    # The plugins average over the ranks, and these parts have to add up.
-                    backward(minimized * self._peers.size)
+        (script, number), may_defer = self._model._script(self._peers), self._model._may_defer_reduction()
+        kinds = [(number, len(batch.rows), may_defer and batch is not micro_batches[-1]) for batch in micro_batches]
+        with (
+            self._model._running_step(),
+            self._undone_on_failure(),
+            failing_at_meetings(self._peers, ends_with_meeting=True),
+            script.step(kinds),
+        ):
+            self._model._has_met = True
+            for batch, kind in zip(micro_batches, kinds, strict=True):
+                script.begin(kind)
+                with no_sync() if kind[2] else nullcontext():
+                    if loss_fn is None:
+                        parts = [self._summed_loss(row, bool(further)) for row in batch.rows]
+                        loss = minimized = torch.stack(parts).sum() / (label_count or 1)
+                    else:
+                        values = torch.cat([self._log_probs(row) for row in batch.rows])
+                        loss, gradient = loss_and_gradient(loss_fn, [step[at] for at in batch.members], values)
+                        # With no gradient too, backward has to enter the model as on the other ranks.
+                        minimized = values[:0].sum() if gradient is None else values.dot(gradient)
+                        has_gradient |= gradient is not None
+                    with self._entering_backward(script):
+                        # The plugins average over the ranks, and these parts have to add up.
+                        backward(minimized * self._peers.size)
                 total += loss.detach()
-        if loss_fn is not None and label_count and not any(meet(self._peers, has_gradient)):
+            has_gradient = script.close(has_gradient)[1]
+        if loss_fn is not None and label_count and not has_gradient:
             warnings.warn("No result of loss_fn has a gradient. Compute it from log_probs, in tensors.", stacklevel=3)
         return self._sum_over_ranks(total).to(loss.dtype)
 
@@ -93,10 +107,11 @@ class StepRunner:
 
     @torch.no_grad()
     def generate(self, given: Iterable[Any], seed: int, options: dict[str, Any]) -> list[list[int]]:
-        with failing_at_meetings(self._peers):
+        with failing_at_meetings(self._peers, ends_with_meeting=True):
             generator = generation.Generator(self._model, self._decoder, options)
             prompts = items.read_prompts(given, self._vocabulary)
-        self._require_same("generate", "prompts and options", items.digest(generator.settings, prompts))
+            digests = meet(self._peers, items.digest(generator.settings, prompts))
+        _require_same("generate", "prompts and options", digests)
         seed = self._peers.gather(seed)[0]
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         own = {index: prompts[index] for index in longest_first[self._peers.rank :: self._peers.size]}
@@ -116,16 +131,18 @@ class StepRunner:
         self, call: str, given: Iterable[Any], micro_tokens: int, *shared: Any
     ) -> tuple[list[Item], list[_MicroBatch]]:
         """The step, and this rank's part of it. The ranks have to agree on `shared` too."""
-        with failing_at_meetings(self._peers):
+        with failing_at_meetings(self._peers, ends_with_meeting=True):
             if not isinstance(micro_tokens, numbers.Integral) or micro_tokens < 1:
                 raise ValueError(f"micro_tokens must be a whole number above 0, got {micro_tokens!r}.")
             step = items.read_items(given, self._vocabulary)
             run = [item.labelled for item in step]
             lengths = [sum(len(sample.ids) for sample in samples) for samples in run]
             packs = self._packs(max([micro_tokens, *(n for n, own in zip(lengths, run, strict=True) if len(own) > 1)]))
-        facts = call, shared, int(micro_tokens), packs, [len(item.samples) for item in step]
-        arrays = (array for item in step for sample in item.samples for array in sample)
-        self._require_same(call, "items and options", items.digest(facts, arrays))
+            facts = call, shared, int(micro_tokens), packs, [len(item.samples) for item in step]
+            arrays = (array for item in step for sample in item.samples for array in sample)
+            digests = meet(self._peers, items.digest(facts, arrays))
+        _require_same(call, "items and options", digests)
+        self._packs_rows = packs
 
         costs = [sum(dealing.cost(self._config, len(s.ids), s.label_count) for s in samples) for samples in run]
         dealt, micro_batches = dealing.deal(lengths, self._peers.size, micro_tokens if packs else 1, costs), []
@@ -140,35 +157,59 @@ class StepRunner:
         is_plain = self._decoder is not None and not adds_virtual_tokens(self._model.unwrap())
         return is_plain and takes_packed_rows(self._decoder, longest)
 
-    def _require_same(self, call: str, what: str, digest: int) -> None:
-        digests = meet(self._peers, digest)
-        if other := next((rank for rank, theirs in enumerate(digests) if theirs != digests[0]), None):
-            raise ValueError(
-                f"Every rank must call {call}() with the same {what}, but ranks 0 and {other} differ. Pass the whole "
-                "step on each, as StepLoader gives it, and not a rank's share."
-            )
-
     def _summed_loss(self, row: list[Sample], is_models_own: bool) -> Tensor:
         if is_models_own:
-            with returning(self._model.unwrap(), lambda outputs: outputs.loss):
-                return self._model(**dealing.pack(row or [_STAND_IN])) * sum(sample.label_count for sample in row)
+            with self._packed(row or [_STAND_IN]) as inputs, returning(self._model.unwrap(), attrgetter("loss")):
+                return self._model(**inputs) * sum(sample.label_count for sample in row)
         return self._cross_entropy(row or [_STAND_IN], "sum") * bool(row)
 
     def _log_probs(self, row: list[Sample]) -> Tensor:
         return -self._cross_entropy(row or [_STAND_IN], "none")[: None if row else 0]
 
     def _cross_entropy(self, row: list[Sample], reduction: str) -> Tensor:
-        inputs, labels = dealing.pack(row), np.concatenate([sample.labels for sample in row])
-        del inputs["labels"]
+        labels = np.concatenate([sample.labels for sample in row])
         labelled = np.flatnonzero(labels != IGNORED)
         # Counted from the end, as a tuned prompt comes before the row.
-        places, targets = torch.from_numpy(np.stack([labelled - 1 - len(labels), labels[labelled]])).to(self._device)
+        wanted = torch.from_numpy(np.stack([labelled - 1 - len(labels), labels[labelled]]))
+        places, targets = wanted.to(self._device, non_blocking=True)
 
         def score(outputs: Any) -> Tensor:
             return cross_entropy_at(getattr(outputs, "logits", outputs), places, targets, reduction)
 
-        with returning(self._model.unwrap(), score):
+        with self._packed(row) as inputs, returning(self._model.unwrap(), score):
+            del inputs["labels"]
             return self._model(**inputs, return_dict=True) if self._decoder else self._model(inputs["input_ids"])
+
+    @contextmanager
+    def _packed(self, row: list[Sample]) -> Iterator[dict[str, Any]]:
+        """The model's inputs. Inside, nothing reads their positions back from the device."""
+        on_host = dealing.pack(row, with_positions=self._packs_rows)
+        # A plain copy would have the host wait until the device has caught up.
+        inputs = tree_map_only(Tensor, lambda values: values.to(self._device, non_blocking=True), on_host)
+        with reading_once({inputs[name]: on_host[name] for name in inputs.keys() & {"position_ids"}}):
+            try:
+                yield inputs
+            finally:
+                self._model._has_met = False
+
+    @contextmanager
+    def _entering_backward(self, script: Script) -> Iterator[None]:
+        """Without a script, a rank that fails in backward can't release the others, so all must get that far first."""
+
+        def others_would_wait() -> bool:
+            return self._model._backward_communicates() and not script.is_followed
+
+        if waits := others_would_wait():
+            meet(self._peers)
+        self._model._has_met = waits
+        try:
+            yield
+        except Exception as error:
+            if waits or others_would_wait():
+                error.leaves_others_waiting = True  # type: ignore[attr-defined]
+            raise
+        finally:
+            self._model._has_met = False
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
         if self._peers.size > 1 and values.numel():
@@ -184,6 +225,14 @@ class StepRunner:
             self._model.zero_grad()
             error.add_note("The step is incomplete, so the model's gradients were cleared.")
             raise
+
+
+def _require_same(call: str, what: str, digests: list[int]) -> None:
+    if other := next((rank for rank, theirs in enumerate(digests) if theirs != digests[0]), None):
+        raise ValueError(
+            f"Every rank must call {call}() with the same {what}, but ranks 0 and {other} differ. Pass the whole "
+            "step on each, as StepLoader gives it, and not a rank's share."
+        )
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from types import MethodType
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from ..accelerator import get_accelerator
 from ..quantization.layers import QuantizedLinear
 from .context import Context, Outcome
 from .deferred_logits import HeadCall, StandIn
-from .patching import patch, patched, patches
+from .patching import patch, patched, patches, runs_own_forward
 from .structure import active_module, has_forward, is_instance, is_pretrained_model, language_model, outermost
 
 # The heads' calls that have been put off since the outermost forward began.
@@ -110,8 +109,7 @@ def _head_obstacle(head: nn.Module) -> str | None:
 
 
 def _is_linear(layer: Any) -> bool:
-    *_, forward = layer.forward, *(found.inner for found in patches(layer.forward))
-    if forward != MethodType(type(layer).forward, layer):
+    if not runs_own_forward(layer):
         return False
     if any(is_instance(layer, *adapter) for adapter in _ADAPTERS):
         return _is_linear(layer.base_layer)

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import TorchDispatchMode, slots, write_count
-from ..kernels.rms_norm import Formula, lean_norm
+from ..kernels.rms_norm import Formula, fused_norm, lean_norm
 from .context import Context
 from .patching import patch, swapped_tensors
-from .structure import is_instance
+from .structure import is_instance, is_plain_tensor
 
 # The calls that were probed, by the module's settings and the number of inputs, of which a second one is a gate.
 Calls = dict[tuple[Any, int], Formula | None]
@@ -30,6 +30,7 @@ _SMOOTH = {"add", "mul", "div", "pow", "sqrt", "rsqrt", "reciprocal", "mean", "s
 _MOVES = {"to_copy", "to", "clone", "detach", "view", "expand"}
 _SCALARS = (bool, int, float, str, type(None))
 _CONSTANTS = (*_SCALARS, tuple, torch.dtype)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _WIDEST = 1 << 16
 _OF_EVERY_MODULE = vars(nn.Module())
 
@@ -52,20 +53,18 @@ def apply(norm: nn.Module, context: Context) -> str | None:
 
 
 def _call_lean(norm: nn.Module, settings: list[str], calls: Calls, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # The compiler does better by itself, and in fp32 there are no copies to save.
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or kwargs or not all(map(_is_plain, args)):
+    # The compiler does better by itself.
+    if torch.compiler.is_compiling() or kwargs or not all(map(is_plain_tensor, args)):
         return forward(*args, **kwargs)
     call, weights = (tuple(map(vars(norm).get, settings)), len(args)), dict(norm.named_parameters())
-    needs_gradients = any(tensor.requires_grad for tensor in (*args, *weights.values()))
+    if (formula := calls.get(call)) and (fused := fused_norm(formula, *args, *_tensors(norm).values())) is not None:
+        return fused
+    needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*args, *weights.values()))
+    # In fp32 there are no copies to save.
     if call not in calls or args[0].element_size() != 2 or not needs_gradients:
         return forward(*args, **kwargs)
     with_weights = functools.partial(_call_with_weights, norm, forward, list(weights), len(args))
     return lean_norm(with_weights, calls[call], args, *weights.values())
-
-
-def _is_plain(value: Any) -> bool:
-    """torch.func wraps its tensors, and takes no autograd function like ours."""
-    return isinstance(value, Tensor) and not value.is_nested and torch.func.debug_unwrap(value) is value
 
 
 def _call_with_weights(norm: nn.Module, forward: Any, names: list[str], inputs: int, *tensors: Tensor) -> Tensor:
@@ -191,13 +190,23 @@ def _formula(norm: Any, inputs: int) -> Formula | None:
         return None
     with suppress(Exception):
         grad = _noise(*spread.shape).flip(0)
-        actual = torch.autograd.grad(type(norm).forward(norm, spread), (spread, *weights), grad)
+        output = type(norm).forward(norm, spread)
+        actual = output, *torch.autograd.grad(output, (spread, *weights), grad)
         epsilons = [value for value in _settings(norm).values() if isinstance(value, float)]
-        for formula in (Formula(epsilon, offset) for epsilon in epsilons for offset in (0.0, 1.0)):
-            expected = formula.gradients(grad, spread.detach(), weights[0].detach(), True)
+        for formula in (Formula(epsilon, offset, {}) for epsilon in epsilons for offset in (0.0, 1.0)):
+            values = nn.functional.rms_norm(spread, [width], weights[0] + formula.offset, formula.epsilon)
+            expected = values, *formula.gradients(grad, spread.detach(), weights[0].detach(), True)
             if all(_agree(*pair, 1e-4) for pair in zip(actual, expected, strict=True)):
-                return formula
+                return formula._replace(dtypes=_output_dtypes(norm, rows))
     return None
+
+
+def _output_dtypes(norm: nn.Module, rows: Tensor) -> dict[tuple[torch.dtype, torch.dtype], torch.dtype]:
+    dtypes = {}
+    for of_input, of_weight in itertools.product(_DTYPES, repeat=2):
+        with suppress(Exception), swapped_tensors(norm, _tensors(norm), functools.partial(Tensor.to, dtype=of_weight)):
+            dtypes[of_input, of_weight] = type(norm).forward(norm, rows.to(of_input)).dtype
+    return dtypes
 
 
 def _agree(actual: Tensor, expected: Any, bound: float) -> bool:

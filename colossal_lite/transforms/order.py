@@ -5,7 +5,19 @@ from typing import NamedTuple
 
 from torch import nn
 
-from . import compilation, fused_lora, fused_loss, lean_norms, packed_attention, packed_rows, precision, recompute
+from . import (
+    compilation,
+    fused_lora,
+    fused_loss,
+    fused_rotary,
+    gated_mlps,
+    lean_norms,
+    packed_attention,
+    packed_rows,
+    precision,
+    recompute,
+    shared_inputs,
+)
 from .context import Context, Outcome
 from .patching import keep_patches, patch
 from .structure import is_pretrained_model, outermost
@@ -23,7 +35,10 @@ TRANSFORMS = [
     Transform("fused_lora", "fast_paths", "peft's linear LoRA layers", fused_lora.find, fused_lora.apply),
     Transform("packed_attention", "fast_paths", "Hugging Face models", packed_attention.find, packed_attention.apply),
     Transform("lean_norms", "fast_paths", "RMS norms and their like", lean_norms.find, lean_norms.apply),
+    Transform("fused_rotary", "fast_paths", "layers with a rotary embedding", fused_rotary.find, fused_rotary.apply),
+    Transform("gated_mlps", "fast_paths", "gated MLPs", gated_mlps.find, gated_mlps.apply),
     Transform("precision", "mixed_precision", "the whole model", lambda model: [model], precision.apply),
+    Transform("shared_inputs", "fast_paths", "linear layers on one input", shared_inputs.find, shared_inputs.apply),
     Transform("fused_loss", "fused_loss", "the outermost Hugging Face models", fused_loss.find, fused_loss.apply),
     Transform("compile", "compile", "the blocks, or else the whole model", compilation.find, compilation.apply),
     Transform("recompute", "activation_checkpointing", "the blocks", recompute.find, recompute.apply),

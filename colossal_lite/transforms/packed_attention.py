@@ -1,7 +1,7 @@
 """Attention sample by sample for a packed row, in place of one dense mask over all of it.
 
-transformers still builds the mask. Where that turns out to be causal blocks on the diagonal, with or without a sliding
-window, the blocks are run apart, so the cost grows with the square of each sample's length and not of the row's.
+Where the mask is causal blocks on the diagonal, with or without a sliding window, the blocks are run apart, on a GPU in
+one call. So the cost grows with the square of each sample's length and not of the row's.
 """
 
 import copy
@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import no_torch_function
 from ..kernels import tiled_attention
 from ..kernels.fused_attention import fused_attention
 from ..kernels.linear import autocast_dtype
+from ..kernels.varlen_attention import Blocks, varlen_attention
+from . import packed_masks
 from .context import Context
 from .patching import patch
 from .structure import is_pretrained_model
@@ -48,7 +49,7 @@ def apply(model: Any, context: Context) -> str | None:
     # transformers looks for "sdpa" in the name to decide what the model must support.
     name = _PREFIX + stock + "_tiled" * tiles
     AttentionInterface.register(name, functools.partial(_attend, tiles) if stock == "sdpa" else _attend_eagerly)
-    AttentionMaskInterface.register(name, functools.partial(_make_mask, stock))
+    AttentionMaskInterface.register(name, functools.partial(packed_masks.make_mask, stock))
     # Another model may have been built from the same config.
     copies: dict[int, Any] = {}
     copy.deepcopy(model.config, copies).get_text_config()._attn_implementation = name
@@ -59,6 +60,9 @@ def apply(model: Any, context: Context) -> str | None:
         part_class: type = type(part)
         for method in _methods_that_ask_for(stock, part_class):
             patch(part, method, _call_under_name, stock, part.config)
+        # The compiler can't trace such a mask.
+        if stock == "sdpa" and not context.compile:
+            packed_masks.put_off_masks(part, name)
     return None
 
 
@@ -99,40 +103,6 @@ def _own_attention(layer_class: Any) -> Any:
     return inspect.unwrap(layer_class.forward).__globals__.get("eager_attention_forward")
 
 
-class _PackedMask(Tensor):
-    """A mask that knows its blocks. Whatever a model computes from it is a plain tensor, which doesn't."""
-
-    __torch_function__ = no_torch_function
-    sample_lengths: Tensor
-    window: int | None  # None if every token sees its sample's start
-
-
-def _make_mask(stock: str, *args: Any, **kwargs: Any) -> Tensor | None:
-    from transformers.masking_utils import eager_mask, sdpa_mask
-
-    mask = (sdpa_mask if stock == "sdpa" else eager_mask)(*args, **kwargs)
-    is_one_row = mask is not None and len(mask) == 1 and mask.shape[2] == mask.shape[3] > 1
-    if not is_one_row or torch.compiler.is_compiling():
-        return mask
-    if blocks := _block_lengths(mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0):
-        mask = mask.as_subclass(_PackedMask)
-        mask.sample_lengths, mask.window = blocks
-    return mask
-
-
-def _block_lengths(allowed: Tensor) -> tuple[Tensor, int | None] | None:
-    first_seen = allowed.view(torch.uint8).argmax(1)
-    if not torch.equal(allowed, (torch.arange(len(allowed), device=allowed.device) >= first_seen[:, None]).tril_()):
-        return None
-    tokens = torch.arange(len(allowed), device="cpu")
-    seen = tokens - first_seen.cpu() + 1
-    starts = torch.where(seen == 1, tokens, 0).cummax(0).values
-    lengths, window = starts.unique_consecutive(return_counts=True)[1], int(seen.max())
-    if not torch.equal(seen, (tokens - starts + 1).clamp(max=window)):
-        return None
-    return lengths, window if window < lengths.max() else None
-
-
 def _is_plain(query: Tensor, key: Tensor, options: dict[str, Any]) -> bool:
     """Not with a bias or a choice of keys for each token, nor if the weights are wanted."""
     has_more = any(isinstance(value, Tensor) and value.ndim > 2 for value in options.values())
@@ -142,41 +112,53 @@ def _is_plain(query: Tensor, key: Tensor, options: dict[str, Any]) -> bool:
 def _attend(
     tiles: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    lengths, window = getattr(attention_mask, "sample_lengths", None), getattr(attention_mask, "window", None)
+    blocks = getattr(attention_mask, "blocks", None)
     is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    is_known = lengths is not None or (attention_mask is None and is_causal)
+    is_known = blocks is not None or (attention_mask is None and is_causal)
     if not is_known or not _is_plain(query, key, kwargs) or kwargs.get("softcap") is not None:
         return fused_attention(module, query, key, value, attention_mask, **kwargs)
-    dtype = autocast_dtype(query.device) or value.dtype
+    dtype, scale = autocast_dtype(query.device) or value.dtype, kwargs.get("scaling") or query.shape[3] ** -0.5
     if tiles and query.is_cpu and dtype == torch.bfloat16 and not kwargs.get("dropout"):
-        lengths = torch.full((1,), query.shape[2], device="cpu") if lengths is None else lengths
-        scale = kwargs.get("scaling") or query.shape[3] ** -0.5
+        lengths = torch.full((1,), query.shape[2], device="cpu") if blocks is None else blocks.lengths
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-        return tiled_attention.tiled_attention(query, key, value, lengths, scale, window).transpose(1, 2), None
-    if lengths is None:
+        outputs = tiled_attention.tiled_attention(query, key, value, lengths, scale, blocks and blocks.window)
+        return outputs.transpose(1, 2), None
+    if blocks is None:
         return fused_attention(module, query, key, value, None, **kwargs)
+    if not query.is_cpu and not kwargs.get("dropout"):
+        inputs = query.to(dtype), key.to(dtype), value.to(dtype)
+        if (outputs := _attend_at_once(inputs, blocks, scale)) is not None:
+            return outputs, None
     # A sample that fits in the window needs no mask, and so can have the fastest kernel.
-    unmasked = window or query.shape[2]
+    unmasked = blocks.window or query.shape[2]
     options = kwargs | {"is_causal": True}
     return _attend_to_each(fused_attention, module, (query, key, value), attention_mask, unmasked, options), None
+
+
+# Compiled, each new set of lengths would need a new graph.
+@torch.compiler.disable
+def _attend_at_once(inputs: tuple[Tensor, ...], blocks: Blocks, scale: float) -> Any:
+    # Not by an index, whose gradient is written into a tensor of zeros.
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in inputs)
+    outputs = varlen_attention(query, key, value, blocks, scale)
+    return None if outputs is None else outputs.unsqueeze(0)
 
 
 def _attend_eagerly(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """For a model that torch's kernels can't serve, as with capped scores or sinks."""
-    attend = _own_attention(type(module))
-    if args or len(getattr(attention_mask, "sample_lengths", ())) < 2 or not _is_plain(query, key, kwargs):
+    attend, blocks = _own_attention(type(module)), getattr(attention_mask, "blocks", None)
+    if args or blocks is None or len(blocks.lengths) < 2 or not _is_plain(query, key, kwargs):
         return attend(module, query, key, value, attention_mask, *args, **kwargs)
     return _attend_to_each(attend, module, (query, key, value), attention_mask, 0, kwargs), None
 
 
-# Compiled, each new set of lengths would need a new graph.
 @torch.compiler.disable
 def _attend_to_each(
     attend: Callable[..., Any], module: nn.Module, inputs: tuple[Tensor, ...], mask: Any, unmasked: int, options: Any
 ) -> Tensor:
-    lengths = mask.sample_lengths.tolist()
+    lengths = mask.blocks.lengths.tolist()
     spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     masks = (None if end - start <= unmasked else mask[:, :, start:end, start:end] for start, end in spans)
     samples = zip(*(tensor.split(lengths, dim=2) for tensor in inputs), masks, strict=True)

@@ -6,12 +6,14 @@ A model that proves that it keeps them apart takes the row as it is. Any other g
 import inspect
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .context import Context
+from .packed_masks import on_host, reading_once
 from .packing_trial import Limits, Verdict, judge, scaled_limits
 from .patching import patch
 from .structure import holds_cache, is_pretrained_model, outermost
@@ -39,6 +41,10 @@ class _PackedRows:
         self.verdicts: dict[Limits, Verdict] = {}
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if torch.compiler.is_compiling() else reading_once():
+            return self._run(forward, args, kwargs)
+
+    def _run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = dict(zip(self.parameters, args, strict=False)) | kwargs
         if (samples := _find_samples(inputs)) is None:
             return forward(*args, **kwargs)
@@ -47,7 +53,7 @@ class _PackedRows:
                 "position_ids restart, so this row packs samples, and they can't share a cache. Pass none."
             )
         if inputs.get("use_cache"):
-            warnings.warn("use_cache=True is left out for a packed row, whose samples can't share one.", stacklevel=2)
+            warnings.warn("use_cache=True is left out for a packed row, whose samples can't share one.", stacklevel=3)
         # With a cache or a mask, transformers takes the row for one sample.
         inputs = {name: value for name, value in inputs.items() if name != "attention_mask"} | {"use_cache": False}
         is_apart = self._is_apart(samples.shape[1])
@@ -87,7 +93,7 @@ def _find_samples(inputs: dict[str, Any]) -> "_Samples | None":
         return None
     is_real = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
     rows, columns = is_real.nonzero().unbind(1)
-    positions = positions.cpu().expand(shape)[rows, columns]
+    positions = on_host(positions).expand(shape)[rows, columns]
     same_row, restarts = rows.diff() == 0, positions.diff() <= 0
     if not (same_row & restarts).any():
         return None

@@ -3,10 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import MethodType
+from contextlib import contextmanager, suppress
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat import slots
@@ -50,6 +51,73 @@ def patches(method: Any) -> Iterator[Patch]:
     while isinstance(found := getattr(method, "__self__", None), Patch):
         yield found
         method = found.inner
+
+
+def runs_own_forward(module: nn.Module) -> bool:
+    """Whether its class's `forward` is what lies under our patches."""
+    *_, forward = module.forward, *(found.inner for found in patches(module.forward))
+    return forward == MethodType(type(module).forward, module)
+
+
+def global_names(module: nn.Module) -> set[str]:
+    """The globals that its class's `forward` reads."""
+    function = inspect.unwrap(type(module).forward)
+    return (
+        {name for name in function.__code__.co_names if name in function.__globals__}
+        if inspect.isfunction(function)
+        else set()
+    )
+
+
+def patch_globals(module: nn.Module, wrappers: dict[str, Callable[..., Any]]) -> str | None:
+    """From now on, where this module's `forward` calls the global `name`, it calls `wrappers[name](name's value, ...)`.
+
+    Other modules of its class are left as they are, and so is the compiler. Returns why it can't be done.
+    """
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    patch(module, "forward", _WithGlobals(wrappers))
+    return None
+
+
+class _WithGlobals:
+    def __init__(self, wrappers: dict[str, Callable[..., Any]]) -> None:
+        self.wrappers = wrappers
+        self.function: Any = None
+
+    def __call__(self, forward: MethodType, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        self.function = self.function or _rebuilt(forward.__func__, self.wrappers)
+        return self.function(forward.__self__, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"function": None}
+
+
+class _Globals(dict[str, Any]):
+    """A live view of a module's globals."""
+
+    def __init__(self, real: dict[str, Any], wrappers: dict[str, Callable[..., Any]]) -> None:
+        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        self.real, self.wrappers = real, wrappers
+
+    def __missing__(self, name: str) -> Any:
+        return functools.partial(self.wrappers[name], self.real[name]) if name in self.wrappers else self.real[name]
+
+
+def _rebuilt(function: Any, wrappers: dict[str, Callable[..., Any]]) -> Any:
+    """The same code under the same decorators. One that doesn't keep its function in a closure undoes the change."""
+    if not inspect.isfunction(function):
+        return function
+    inner, cells = getattr(function, "__wrapped__", None), list(function.__closure__ or ())
+    for at, cell in enumerate(cells if inner is not None else ()):
+        with suppress(ValueError):  # It is empty.
+            cells[at] = CellType(_rebuilt(inner, wrappers)) if cell.cell_contents is inner else cell
+    names = _Globals(function.__globals__, wrappers) if inner is None else function.__globals__
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def keep_patches(model: nn.Module, change: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -86,7 +86,9 @@ def _to_upcast(module: nn.Module, frozen: dict[str, torch.dtype], precision: Pre
 def _call_linear(layer: nn.Linear, forward: Callable[..., Tensor], input: Tensor) -> Tensor:
     dtype = autocast_dtype(input.device) or torch.float32
     is_unusual = type(layer.weight) is not nn.Parameter or input.is_nested or input.dtype == torch.float64
-    if is_unusual or layer.weight.dtype == input.dtype == dtype:
+    # FSDP may gather a trained weight in 16 bits, and its gradient must be what the fp32 one would get.
+    is_ready = layer.weight.dtype == input.dtype == dtype and not (dtype in HALF_DTYPES and layer.weight.requires_grad)
+    if is_unusual or is_ready:
         return forward(input)
     return stored_linear(input, StoredWeight(layer.weight), layer.bias, dtype)
 

@@ -4,12 +4,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def is_instance(value: object, library: str, class_name: str) -> bool:
     """`isinstance`, without importing a library that nobody has imported."""
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """torch.func wraps its tensors, and takes no autograd function like ours."""
+    return isinstance(value, Tensor) and not value.is_nested and torch.func.debug_unwrap(value) is value
 
 
 def is_peft_model(model: nn.Module) -> bool:

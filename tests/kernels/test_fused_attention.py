@@ -4,16 +4,14 @@ import pytest
 import torch
 
 from colossal_lite import Booster
-from colossal_lite.kernels import fused_attention
-from tests import fake_device
-from tests.fake_device import packed_row
 from tests.models import tiny
 from tests.ranks import run_unlaunched
+from tools import fake_device
+from tools.fake_device import packed_row
 
 
 def attention_calls(precision, has_flash):
-    fused_attention._has_flash = lambda _: has_flash
-    card = fake_device.install()
+    card = fake_device.install(has_flash=has_flash)
     model = Booster(mixed_precision=precision).boost(tiny())[0]
     padded = packed_row([6]) | {"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1]]).to(fake_device.NAME)}
     logits = [model(**batch).logits.cpu() for batch in (packed_row([7]), packed_row([7, 3]), padded)]

@@ -12,10 +12,10 @@ from colossal_lite.distributed import shards
 from colossal_lite.optim import AdamW8bit
 from colossal_lite.plugins import FSDPQLoRAPlugin
 from colossal_lite.quantization import BnbQuantizationConfig, FP8Config
-from tests import fake_device
-from tests.fake_device import packed_row
 from tests.models import adamw, boosted, lora, nf4, tiny, trainable
 from tests.ranks import run_unlaunched
+from tools import fake_device
+from tools.fake_device import packed_row
 
 RANKS = 8
 

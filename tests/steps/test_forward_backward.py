@@ -22,7 +22,6 @@ from colossal_lite.plugins.fsdp import model as fsdp_model
 from colossal_lite.quantization import Linear4bit
 from colossal_lite.steps import generation
 from examples.custom_plugin import AllReducePlugin
-from tests import fake_device
 from tests.models import (
     PLUGINS,
     VOCABULARY,
@@ -40,6 +39,7 @@ from tests.models import (
 from tests.ranks import relative_error, run_ranks
 from tests.steps.common import decoder, flat, make_items, pairwise, plain_log_probs, plain_loss
 from tests.zoo.configs import tiny_model
+from tools import fake_device
 
 # For each loss, the lengths in three steps. The last has fewer items than there are ranks.
 STEPS = {
@@ -330,10 +330,15 @@ def rows_and_reductions(plugin, small_bytes):
     booster, model, optimizer = boosted(plugin, decoder())
     rows, reductions, items = [], [], make_items((30, 10, 20, 20, 25, 15, 35, 5))
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(tuple(ids[0].shape)))
-    complete = model._complete_gradients
-    vars(model)["_complete_gradients"] = lambda *args: reductions.append(complete(*args))
+    before = model._before_backward
+
+    def note_whether_it_syncs():
+        reductions.append(model.module.require_backward_grad_sync if plugin == "ddp" else model._syncing)
+        before()
+
+    vars(model)["_before_backward"] = note_whether_it_syncs
     require_plain_result(booster, model, optimizer, plain(plugin, decoder()), items, micro_tokens=45)
-    return rows[: len(rows) // 2], len(reductions)
+    return rows[: len(rows) // 2], sum(reductions)
 
 
 @pytest.mark.parametrize(

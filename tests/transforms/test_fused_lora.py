@@ -51,7 +51,7 @@ def test_base_and_adapter_are_one_function_with_pefts_gradients():
     stock = randomize_adapter(get_peft_model(tiny(), lora()))
     ours = Booster().boost(copy.deepcopy(stock))[0]
     losses = [loss_of(model, global_batch("llama", 0)) for model in (ours, stock)]
-    # The head's is the one product that is left.
-    assert [backward_nodes(losses[0])[name] for name in ("_StoredLinearBackward", "MmBackward0")] == [14, 1]
+    # q, k and v are one, as are gate and up. The head's is the one product that is left.
+    assert [backward_nodes(losses[0])[name] for name in ("_StoredLinearBackward", "MmBackward0")] == [8, 1]
     sum(losses).backward()
     assert_close(gradients(ours), gradients(stock), 1e-5)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -24,10 +24,13 @@ from ..._compat import (
 from ...accelerator import free_memory
 from ...distributed.meetings import meet
 from ...distributed.peers import Peers
+from ...distributed.script import Script
+from ...interface.precision import Precision
 from ...transforms.patching import patch
 from ...transforms.structure import is_peft_model, is_pretrained_model
 from ..backward import DataParallelModel, on_gradients
 from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep, gather
+from .narrow_gathers import NarrowGathers
 
 # Of gradients that a rank may keep whole through a step. An adapter's always may be.
 _SMALL_GRADIENT_BYTES = 1 << 28
@@ -56,19 +59,27 @@ class FSDPModel(DataParallelModel):
         self._gathers_once = not saves_memory and gathers_once(is_peft_model(root), self._bytes)
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
+        self._narrow_gathers: NarrowGathers | None = None
+        self._in_step = False
         self._syncing, self._generating, self._depth = True, False, 0
         self._entered_backward: set[object] = set()
         units = {path: module for path, module in root.named_modules() if isinstance(module, FSDPModule)}
         self._units: list[Any] = list(units.values())
         self._records = [record for unit in self._units for record in sharded_parameters(unit)]
         names = {parameter: name for name, parameter in self._named.items()}
-        self._root_index, *_ = [self._watch_unit(path, unit, names) for path, unit in units.items()]
+        self._indexes = [self._watch_unit(path, unit, names) for path, unit in units.items()]
+        self._root_index = self._indexes[0]
         root.register_forward_hook(self._finish_forward)
         root.register_forward_hook(self._leave, always_call=True)
         if hasattr(root, "generate"):
             unhooked = root.generate
             register_fsdp_forward_method(root, "generate")
             patch(root, "generate", self._generate, unhooked)
+
+    def _speed_up(self, rounded_layers: set[nn.Module], precision: Precision | None) -> None:
+        """Once the units have their collectives."""
+        self._lockstep.allow_scripts(self._indexes, self.fp8_state)
+        self._narrow_gathers = precision and NarrowGathers(self._units, rounded_layers, precision)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         _refuse_copy(memo)
@@ -98,20 +109,31 @@ class FSDPModel(DataParallelModel):
         trained_bytes = sum(parameter.nbytes for parameter in self._named.values() if parameter.requires_grad)
         return keeps_whole_gradients(is_peft_model(self.module), trained_bytes)
 
+    def _backward_communicates(self) -> bool:
+        return not self._is_whole
+
+    def _script(self, peers: Peers) -> tuple[Script, int]:
+        return self._lockstep.script, self._root_index
+
     def _abandon_pass(self) -> None:
         forget_pass(self.module)
+        self._has_gradient.clear()
 
     @contextmanager
     def _running_step(self) -> Iterator[None]:
-        if not self._gathers_once:
-            yield
-            return
-        with self._whole():
-            with self.no_sync():
-                yield
-            if self._syncing and torch.is_grad_enabled():
-                self._before_backward()
-                reduce_gradients(self.module)
+        with self._whole() if self._gathers_once else nullcontext():
+            if trains := torch.is_grad_enabled():
+                self._note_gradients()
+            self._in_step = trains
+            try:
+                with self.no_sync() if self._gathers_once else nullcontext():
+                    yield
+                if self._gathers_once and self._syncing and trains:
+                    self._before_backward()
+                    reduce_gradients(self.module)
+            finally:
+                self._in_step = False
+            if trains:
                 self._after_backward(set())
 
     @contextmanager
@@ -130,6 +152,8 @@ class FSDPModel(DataParallelModel):
         try:
             self._is_whole = True
             start_as_root(self.module)
+            if self._narrow_gathers is not None:
+                self._narrow_gathers.follow_precision()
             self.module.set_reshard_after_backward(False)
             for unit in self._units:
                 unit.set_reshard_after_forward(False, recurse=False)
@@ -157,13 +181,13 @@ class FSDPModel(DataParallelModel):
 
     def _watch_unit(self, path: str, unit: Any, names: dict[Any, str]) -> int:
         """Returns its index in the lockstep."""
-        own = [getattr(*record.slot) for record in sharded_parameters(unit)]
+        own = {names[getattr(*record.slot)]: record.slot for record in sharded_parameters(unit)}
         # Those that are kept whole count as the root's, gathered for good.
-        own += [parameter for parameter in names if unit is self.module and not isinstance(parameter, DTensor)]
+        for name in (name for p, name in names.items() if unit is self.module and not isinstance(p, DTensor)):
+            own[name] = unit.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
         index = self._lockstep.add(path or "the start", unit)
-        unwatched = [names[parameter] for parameter in own if parameter.is_floating_point() or parameter.is_complex()]
         unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
-        unit.register_forward_pre_hook(functools.partial(self._watch_gathered, unwatched))
+        unit.register_forward_pre_hook(functools.partial(self._watch_gathered, own))
         unit.register_forward_pre_hook(functools.partial(self._watch_inputs, index), with_kwargs=True)
         unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
         unit.__deepcopy__ = _refuse_copy
@@ -171,11 +195,13 @@ class FSDPModel(DataParallelModel):
 
     def _enter(self, index: int, *_: Any) -> None:
         self._depth += index == self._root_index
+        if (opens_pass := index == self._root_index and self._depth == 1) and self._narrow_gathers is not None:
+            self._narrow_gathers.follow_precision()
         # Outside the root's forward, a unit runs only to recompute activations.
         if self._depth and not self._is_whole:
             self._entered_backward.clear()
             without_gradients = GENERATING if self._generating else EVALUATING
-            self._lockstep.enter(index, TRAINING if torch.is_grad_enabled() else without_gradients)
+            self._lockstep.enter(index, TRAINING if torch.is_grad_enabled() else without_gradients, opens_pass)
 
     def _after_unit(self, index: int, _: nn.Module, __: Any, outputs: Any) -> Any:
         # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
@@ -187,11 +213,11 @@ class FSDPModel(DataParallelModel):
 
     def _enter_backward(self, index: int, call: object, _: Tensor) -> None:
         """Ranks that ran the same forward still part ways here if their losses use different outputs."""
-        if not self._entered_backward:
+        if opens_pass := not self._entered_backward:
             at_end_of_backward(self._leave_backward)
         if call not in self._entered_backward:
             self._entered_backward.add(call)
-            self._or_forget_pass(self._lockstep.enter, index, BACKWARD if self._syncing else LOCAL_BACKWARD)
+            self._or_forget_pass(self._lockstep.enter, index, BACKWARD if self._syncing else LOCAL_BACKWARD, opens_pass)
 
     def _watch_inputs(self, index: int, unit: nn.Module, args: Any, kwargs: Any) -> None:
         if self._depth and torch.is_grad_enabled():
@@ -219,13 +245,12 @@ class FSDPModel(DataParallelModel):
             forget_pass(self.module)
             raise
 
-    def _watch_gathered(self, unwatched: list[str], *_: Any) -> None:
+    def _watch_gathered(self, slots: dict[str, tuple[nn.Module, str]], *_: Any) -> None:
         """Gradients arrive at the gathered parameters, which FSDP makes at a unit's first forward and then keeps."""
-        for name in [name for name in unwatched if self._named[name].requires_grad]:
-            if (gathered := self.module.get_parameter(name)).requires_grad:
+        for name in (name for name in slots if self._named[name].requires_grad):
+            if (gathered := getattr(*slots[name])).requires_grad and gathered is not self._gathered.get(name):
                 self._gathered[name] = gathered
                 self._watch_parameter(name, gathered)
-                unwatched.remove(name)
 
     def _finish_forward(self, _: nn.Module, __: Any, outputs: Any) -> None:
         if self._depth == 1:
@@ -235,6 +260,8 @@ class FSDPModel(DataParallelModel):
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
+        if not self._depth and outputs is None:
+            self._lockstep.abandon_pass()
         # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.
         if not (self._depth or self._is_whole) and (outputs is None or not torch.is_grad_enabled()):
             forget_pass(self.module)
@@ -256,8 +283,13 @@ class FSDPModel(DataParallelModel):
             self._leave(self.module, args, None)
         return outputs
 
-    def _before_backward(self) -> None:
+    def _note_gradients(self) -> None:
         self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
+
+    def _before_backward(self) -> None:
+        # Within a step, they may be the zeros that FSDP has sent for what nobody used.
+        if not self._in_step:
+            self._note_gradients()
         # FSDP would give a parameter that this rank hasn't used zeros of another dtype than the sums beside them.
         for record in self._records if self._syncing and self._unsynchronized else ():
             record.start_sum()
@@ -265,7 +297,9 @@ class FSDPModel(DataParallelModel):
     def _after_backward(self, used: set[str]) -> None:
         self._has_gradient |= used
         self._unsynchronized = set(self._named.values())
-        if self._syncing:
+        if self._syncing and self._in_step:
+            self._unsynchronized.clear()
+        elif self._syncing:
             trainable = {p: name in self._has_gradient for name, p in self._named.items() if p.requires_grad}
             self._complete_gradients(trainable, (p for p in trainable if not isinstance(p, DTensor)))
             self._has_gradient.clear()
@@ -274,7 +308,7 @@ class FSDPModel(DataParallelModel):
         # FSDP has sent zeros for them, on which an optimizer would step.
         for name in self._named.keys() - self._has_gradient:
             self._named[name].grad = None
-        if not self._unsynchronized:
+        if not (self._unsynchronized or self._in_step):
             self._has_gradient.clear()
 
 

@@ -25,6 +25,7 @@ from ..placement import Placement
 from . import options
 from .lockstep import Lockstep
 from .model import FSDPModel
+from .narrow_gathers import layers_that_autocast_rounds
 from .units import choose_units
 
 
@@ -65,16 +66,20 @@ class TorchFSDPPlugin(WrappingPlugin):
         self._buffer_dtype = getattr(mixed_precision, "buffer_dtype", None)
         self._wrap_policy, self._ignored = auto_wrap_policy, list(ignored_modules or ())
         self._param_init_fn, self._sync_module_states = param_init_fn, sync_module_states
-        self._lockstep = Lockstep(self._named_mesh.peers)
+        self._lockstep = Lockstep(self._named_mesh)
 
     def _wrap(self, model: nn.Module, context: Context) -> FSDPModel:
         if self._param_init_fn is not None:
             initialize_meta_modules(model, self._param_init_fn)
+        narrows = context.fast_paths and context.mixed_precision is not None and self._precision.param_dtype is None
+        rounded_layers = layers_that_autocast_rounds(model) if narrows else set()
         self._shard(model, context)
         offloads = isinstance(self._offload, CPUOffloadPolicy)
         saves_memory = context.activation_checkpointing or offloads or self._wrap_policy is not None
         wrapped = FSDPModel(model, self._named_mesh.peers, self._lockstep, self._reshard_after_forward, saves_memory)
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
+        if context.fast_paths:
+            wrapped._speed_up(rounded_layers, context.mixed_precision)
         return wrapped
 
     def _shard(self, model: Any, context: Context) -> None:

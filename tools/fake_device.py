@@ -2,9 +2,12 @@
 
 Its tensors are plain ones, so the library takes the paths that it takes on a GPU. Their memory is the host's, and the
 CPU's kernels compute on it, so code that branches on values runs too. It says nothing about CUDA's own numbers.
+A hollow one keeps no values for large tensors, so that it can count the operations of a model of any size.
 Installing it can't be undone: do so in a process of its own.
 """
 
+import itertools
+import math
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -19,19 +22,23 @@ from torch.nn.attention import SDPBackend
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from colossal_lite import accelerator, plugins
 from colossal_lite.checkpoint_io import slices
 from colossal_lite.distributed import mesh, peers
 from colossal_lite.interface import precision
-from colossal_lite.kernels import cross_entropy
+from colossal_lite.kernels import checked, cross_entropy, fused_attention
 from colossal_lite.quantization import formats
+from tools import fake_kernels
 
 NAME, aten = "card", torch.ops.aten
 _SET = aten.set_.source_Storage_storage_offset
 _COPIES = (aten.copy_.default, aten._to_copy.default, aten._foreach_copy_.default)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
+_LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "set_", "resize_", "sym_", "is_", "_has_", "lift_")
+_LARGEST_WITH_VALUES = 1 << 16
+_hollow_addresses = itertools.count(1 << 48, 1 << 38)
 _NOT_THE_READER = (str(Path(torch.__file__).parent), __file__)
 
 
@@ -68,7 +75,7 @@ def _is_on_card(value):
 
 
 def _on_host(tensor):
-    host = torch.empty(0, dtype=tensor.dtype)
+    host = torch.empty(0, dtype=tensor.dtype, device=tensor.untyped_storage().host.device)
     return host.set_(tensor.untyped_storage().host, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
@@ -79,8 +86,9 @@ def _memory_of(value):
 def _point_at(tensor, host, known):
     memory = host.untyped_storage()
     storage = known.get(memory._cdata)
-    if storage is None or (storage.data_ptr(), storage.nbytes()) != (memory.data_ptr(), memory.nbytes()):
-        storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+    if storage is None or storage.nbytes() != memory.nbytes() or memory.data_ptr() not in (0, storage.data_ptr()):
+        address = next(_hollow_addresses) if host.is_meta else memory.data_ptr()
+        storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, memory.nbytes())
         storage.host, known[memory._cdata] = memory, storage
     cpu_kernel = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     _SET.redispatch(cpu_kernel, tensor, storage, host.storage_offset(), host.shape, host.stride())
@@ -92,11 +100,15 @@ def _layout(tensor):
 
 
 class Card(TorchDispatchMode):
-    """`reads` counts, by the function that caused it, each time that the host would wait for the device."""
+    """`reads` counts, by the function that caused it, each time that the host would wait for the device.
 
-    def __init__(self):
+    `launches` counts the operations that give the device work, and `host_collectives` those that the host waits in.
+    """
+
+    def __init__(self, is_hollow):
         super().__init__()
-        self.reads, self.attention, self.host_groups = Counter(), [], set()
+        self.is_hollow, self.attention, self.host_groups = is_hollow, [], set()
+        self.reads, self.launches, self.host_collectives = Counter(), Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if DTensor in types:
@@ -118,6 +130,8 @@ class Card(TorchDispatchMode):
         else:
             self._check_devices(func, args, tensors)
             self._note_read(func, args, kwargs, target)
+            if not func.is_view and not func.__name__.startswith(_LAUNCH_NOTHING):
+                self.launches[str(func)] += 1
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return self._compute(func, args, kwargs, tensors, target)
 
@@ -128,10 +142,13 @@ class Card(TorchDispatchMode):
         args, kwargs = tree_map(lambda value: hosts.get(id(value), _memory_of(value)), (args, kwargs))
         kwargs |= {"device": "cpu"} if target == NAME else {}
         kwargs |= {"non_blocking": False} if "non_blocking" in kwargs else {}
-        outputs = func(*args, **kwargs)
-        if func.namespace == "c10d" and dist.get_backend() == "fake":
+        if is_hollow := self.is_hollow and _has_no_values(func, args, hosts.values()):
+            outputs = _without_values(func, args, kwargs, target, cards)
+        else:
+            outputs = func(*args, **kwargs)
+        if func.namespace == "c10d" and dist.get_backend() == "fake" and not is_hollow:
             outputs = _mirror(func, args, outputs)
-        for tensor in filter(_is_on_card, tensors):
+        for tensor in () if is_hollow else filter(_is_on_card, tensors):
             if _layout(tensor) != _layout(hosts[id(tensor)]) and func._schema.is_mutable:
                 _point_at(tensor, hosts[id(tensor)], known)
 
@@ -157,6 +174,7 @@ class Card(TorchDispatchMode):
         is_for_hosts = group.group_name in self.host_groups
         if "barrier" not in func.__name__ and any(_is_on_card(tensor) == is_for_hosts for tensor in tensors):
             raise RuntimeError(f"{func} got a tensor on a device that its group doesn't serve")
+        (self.host_collectives if is_for_hosts else self.launches)[str(func)] += 1
 
     def _note_read(self, func, args, kwargs, target):
         if func is aten._to_copy.default:
@@ -179,11 +197,70 @@ class Card(TorchDispatchMode):
     def attend(self, query, key, value, *args, **kwargs):
         """Notes the heads of queries and keys, and whether cuDNN's kernel was allowed."""
         self.attention.append((query.shape[1], key.shape[1], torch.backends.cuda.cudnn_sdp_enabled()))
+        if self.is_hollow:
+            return _fused_attention(query, key, value, *args, **kwargs)
         with torch.nn.attention.sdpa_kernel(SDPBackend.MATH):
             return _attention(query, key, value, *args, **kwargs)
 
+    def launch_triton(self, name, run, *args, **kwargs):
+        self.launches[f"triton.{name}"] += 1
+        with _disable_current_modes(), torch.no_grad():
+            if not self.is_hollow:
+                run(
+                    *(_on_host(v) if _is_on_card(v) else v for v in args),
+                    **{k: _on_host(v) if _is_on_card(v) else v for k, v in kwargs.items()},
+                )
+
 
 _attention = torch.nn.functional.scaled_dot_product_attention
+
+
+def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    """As CUDA chooses: flash attention unless there is a mask, which has to become a bias."""
+    if not _is_on_card(query):
+        return _attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    dtype = torch.get_autocast_dtype(NAME) if torch.is_autocast_enabled(NAME) else query.dtype
+    inputs = [tensor.to(dtype) for tensor in (query, key, value)]
+    if attn_mask is None:
+        return aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal, scale=scale)[0]
+    bias = attn_mask.to(dtype).expand(*query.shape[:3], -1)
+    return aten._scaled_dot_product_efficient_attention(*inputs, bias, True, dropout_p, scale=scale)[0]
+
+
+def _has_no_values(func, args, hosts):
+    sizes = [arg for arg in args[:2] if isinstance(arg, list) and all(isinstance(size, int) for size in arg)]
+    is_large = not func.is_view and any(math.prod(size) > _LARGEST_WITH_VALUES for size in sizes)
+    return any(host.is_meta for host in hosts) or (is_large and func is not aten._unsafe_view.default)
+
+
+def _without_values(func, args, kwargs, target, cards):
+    """What reaches the host is zeros."""
+    if torch.Tag.data_dependent_output in func.tags:
+        return 0.0
+    if target == "cpu":
+        return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
+    if func.namespace == "c10d":
+        return _finished_collective(func, args)
+
+    def hollow(tensor):
+        twin = (
+            tensor
+            if tensor.is_meta
+            else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        )
+        cards[id(twin)] = cards.get(id(tensor), tensor)
+        twins.append(twin)
+        return twin
+
+    twins = cards["twins"] = []
+    args, kwargs = tree_map_only(torch.Tensor, hollow, (args, kwargs))
+    return func(*args, **kwargs | ({"device": "meta"} if target else {}))
+
+
+def _finished_collective(func, args):
+    (future := torch.futures.Future()).set_result(args[0])
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (args[0], work) if len(func._schema.returns) > 1 else work
 
 
 def _mirror(func, args, outputs):
@@ -200,8 +277,7 @@ def _mirror(func, args, outputs):
         args[0][0].zero_()
     elif name == "allreduce_":
         # DDP takes the result from the future, where the fake group puts none.
-        (future := torch.futures.Future()).set_result(args[0])
-        return args[0], torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        return _finished_collective(func, args)
     return outputs
 
 
@@ -219,10 +295,10 @@ def _set_data(tensor, values):
         torch._C._swap_tensor_impl(tensor, values.detach().requires_grad_(tensor.requires_grad))
 
 
-def install():
+def install(hollow=False, has_flash=True):
     """From here on the library computes on the fake device. Returns the `Card`."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_Backend())
-    card, device = Card(), torch.device(NAME, 0)
+    card, device = Card(hollow), torch.device(NAME, 0)
 
     def run_unseen(*args, **kwargs):
         with _disable_current_modes():
@@ -233,6 +309,13 @@ def install():
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in ("linear", "matmul", "mm", "bmm", "addmm", "scaled_dot_product_attention"):
         products.impl(name, partial(_autocast, getattr(aten, name).default), "AutocastPrivateUse1")
+    # With a kernel of its own it stays one operation, as on CUDA.
+    products.impl("_fused_rms_norm", partial(run_unseen, aten._fused_rms_norm.default), "PrivateUse1")
+    fake_kernels.register(products)
+    fake_kernels.route_triton(card.launch_triton)
+    fused_attention._has_flash = lambda _: has_flash
+    if hollow:
+        checked.CheckedKernel.check = lambda *_: None
     torch._C._set_only_lift_cpu_tensors(True)
     resize, future = torch.UntypedStorage.resize_, torch.futures.Future
     torch.UntypedStorage.resize_ = lambda self, size: self if self.device.type == NAME else resize(self, size)

@@ -1,0 +1,113 @@
+"""Fuses the activation and the product in an MLP whose forward is `down(activation(gate(x)) * up(x))` and no more."""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import has_global_hooks, has_hooks, slots
+from ..kernels.gated import ACTIVATIONS, gated
+from ..quantization.layers import QuantizedLinear
+from .context import Context
+from .fused_lora import is_lora_linear
+from .patching import patch, runs_own_forward
+from .structure import is_plain_tensor
+
+
+class _Parts(NamedTuple):
+    gate: str
+    up: str
+    down: str
+    activation: str
+
+
+class _Term:
+    """Stands in for a module or a tensor, and notes calls and products. Anything else that is done with it raises."""
+
+    __slots__ = ("term",)
+    __bool__ = __eq__ = None  # type: ignore[assignment]
+
+    def __init__(self, term: Any) -> None:
+        self.term = term
+
+    def __call__(self, argument: "_Term") -> "_Term":
+        return _Term((self.term, argument.term))
+
+    def __mul__(self, other: "_Term") -> "_Term":
+        return _Term(["*", self.term, other.term])
+
+
+class _Self:
+    def __init__(self) -> None:
+        vars(self)["read"] = []
+
+    def __getattr__(self, name: str) -> _Term:
+        self.read.append(name)
+        return _Term(name)
+
+    __setattr__ = None  # type: ignore[assignment]
+
+
+@functools.cache
+def _parts(forward: Callable[..., Any]) -> _Parts | None:
+    # It may name its four parts and nothing else.
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_freevars or len(code.co_names) != len(_Parts._fields):
+        return None
+    with suppress(Exception):
+        match forward(owner := _Self(), _Term(None)).term:
+            case (down, ["*", (activation, (gate, None)), (up, None)]) if sorted(owner.read) == sorted(code.co_names):
+                return _Parts(gate, up, down, activation)
+    return None
+
+
+def find(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if len(slots(module).children) > 2 and _parts(type(module).forward)]
+
+
+def apply(mlp: Any, _: Context) -> str | None:
+    if "forward" in vars(mlp):
+        return "its forward has been replaced"
+    parts: Any = _parts(type(mlp).forward)
+    modules = [getattr(mlp, name, None) for name in parts]
+    if not all(map(_makes_new_outputs, modules[:2])):
+        return "its gate or its values don't come from linear layers"
+    if (activation := _activation_name(modules[3])) is None:
+        return "its activation is neither SiLU nor GELU's tanh form"
+    patch(mlp, "forward", _call_fused, mlp, parts, modules, activation)
+    return None
+
+
+def _makes_new_outputs(layer: Any) -> bool:
+    is_linear = type(layer) is nn.Linear or isinstance(layer, QuantizedLinear) or is_lora_linear(layer)
+    return is_linear and runs_own_forward(layer)
+
+
+def _activation_name(module: Any) -> str | None:
+    if not isinstance(module, nn.Module) or module.state_dict() or slots(module).children or "forward" in vars(module):
+        return None
+    magnitudes = torch.logspace(-4, 6, 201, dtype=torch.float32, device="cpu")
+    values = torch.cat([magnitudes, -magnitudes])
+    with suppress(Exception), torch.random.fork_rng(devices=[]):
+        outputs = module.forward(values.clone())
+        return next(name for name, known in ACTIVATIONS.items() if torch.allclose(outputs, known(values), 1e-5, 1e-6))
+    return None
+
+
+def _call_fused(
+    mlp: Any, parts: _Parts, modules: Any, activation: str, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(args[0]) or not args[0].numel():
+        return forward(*args, **kwargs)
+    gate, up, down, module = modules
+    is_unchanged = all(getattr(mlp, name) is part for name, part in zip(parts, modules, strict=True))
+    # A hook may hold on to an output, which backward writes over.
+    if not is_unchanged or has_hooks(*gate.modules(), *up.modules(), module) or has_global_hooks():
+        return forward(*args)
+    gates: Tensor = gate(*args)
+    values: Tensor = up(*args)
+    is_alike = (gates.shape, gates.dtype) == (values.shape, values.dtype)
+    return down(gated(gates, values, activation) if is_alike else module(gates) * values)
