@@ -31,12 +31,12 @@ from colossal_lite import Booster
 from colossal_lite.kernels import checked
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchFSDPPlugin
 from tools import fake_device
+from tools.fake_device import EXTRAS
 
 RANKS, TOKENS = 8, 2048
 CASES = [("qlora", 1), ("qlora", 8), ("qlora", 32), ("full", 8)]
 FP8_RANKS, FP8_LAYERS = (2, 64), 2
-EXTRAS = ("liger_kernel", "triton")
-SLOW_IMPORTS = ["peft", "bitsandbytes", "transformers.models.llama.modeling_llama", "liger_kernel.ops"]
+SLOW_IMPORTS = ["peft", "bitsandbytes", "transformers.models.llama.modeling_llama", "torchao.quantization"]
 DEVICE = fake_device.NAME
 
 
@@ -95,10 +95,10 @@ def in_bitsandbytes_layers(model):
 
 
 def stock(setup, samples, layers, micro_batches):
-    """The loop of throughput.py. Full fine-tuning keeps fp32 shards, and has FSDP cast them."""
+    """At its leanest: FSDP casts what is trained as it gathers it, where autocast would cast at each use."""
     model, is_full = llama(layers), setup == "full"
     model = model.float() if is_full else get_peft_model(in_bitsandbytes_layers(model), adapter())
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_full else MixedPrecisionPolicy()
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     mesh = init_device_mesh(DEVICE, (RANKS,))
     for module in [*(m for m in model.modules() if type(m).__name__ in model._no_split_modules), model]:
         fully_shard(module, mesh=mesh, mp_policy=policy)
@@ -107,9 +107,7 @@ def stock(setup, samples, layers, micro_batches):
     def step():
         for at in range(micro_batches):
             model.set_requires_gradient_sync(is_full or at == micro_batches - 1)
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=not is_full):
-                loss = model(**{name: values.to(DEVICE) for name, values in batch.items()}, use_cache=False).loss
-            loss.backward()
+            model(**{name: values.to(DEVICE) for name, values in batch.items()}, use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -120,8 +118,7 @@ def stock(setup, samples, layers, micro_batches):
 def count(build, ranks, absent, *arguments):
     """Of the second step. The first also makes the optimizer's state, and is where the ranks agree on a pass."""
     warnings.simplefilter("ignore")
-    card, is_installed = fake_device.install(hollow=True), checked.is_installed
-    checked.is_installed = lambda package: package not in absent and is_installed(package)
+    card = fake_device.install(hollow=True, without=absent)
     fake_device.join_fake_group(ranks)
     step = build(*arguments)
     for _ in range(2):

@@ -17,7 +17,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensor
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import backend_registration
@@ -33,6 +32,7 @@ from colossal_lite.quantization import formats
 from tools import fake_kernels
 
 NAME, aten = "card", torch.ops.aten
+EXTRAS = ("liger_kernel", "triton")
 _SET = aten.set_.source_Storage_storage_offset
 _COPIES = (aten.copy_.default, aten._to_copy.default, aten._foreach_copy_.default)
 _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
@@ -111,7 +111,8 @@ class Card(TorchDispatchMode):
         self.reads, self.launches, self.host_collectives = Counter(), Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
+        # What a subclass such as DTensor does comes back here.
+        if set(types) - {FakeTensor, torch.Tensor}:
             return NotImplemented
         # DTensor works out shapes on fake tensors.
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
@@ -295,8 +296,13 @@ def _set_data(tensor, values):
         torch._C._swap_tensor_impl(tensor, values.detach().requires_grad_(tensor.requires_grad))
 
 
-def install(hollow=False, has_flash=True):
-    """From here on the library computes on the fake device. Returns the `Card`."""
+def install(hollow=False, has_flash=True, without=EXTRAS):
+    """From here on the library computes on the fake device. Returns the `Card`.
+
+    It acts as if the packages `without` weren't installed. By default both, as interpreting Triton is slow.
+    """
+    is_installed = checked.is_installed
+    checked.is_installed = lambda package: package not in without and is_installed(package)
     backend_registration._setup_privateuseone_for_python_backend(NAME, backend_module=_Backend())
     card, device = Card(hollow), torch.device(NAME, 0)
 
@@ -309,10 +315,12 @@ def install(hollow=False, has_flash=True):
     everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in ("linear", "matmul", "mm", "bmm", "addmm", "scaled_dot_product_attention"):
         products.impl(name, partial(_autocast, getattr(aten, name).default), "AutocastPrivateUse1")
-    # With a kernel of its own it stays one operation, as on CUDA.
-    products.impl("_fused_rms_norm", partial(run_unseen, aten._fused_rms_norm.default), "PrivateUse1")
+    # With a kernel of its own, each stays one operation, as on CUDA.
+    for name in ("_fused_rms_norm", "silu_backward"):
+        products.impl(name, partial(run_unseen, getattr(aten, name).default), "PrivateUse1")
     fake_kernels.register(products)
-    fake_kernels.route_triton(card.launch_triton)
+    if checked.is_installed("triton"):
+        fake_kernels.route_triton(card.launch_triton)
     fused_attention._has_flash = lambda _: has_flash
     if hollow:
         checked.CheckedKernel.check = lambda *_: None
@@ -358,6 +366,8 @@ def join_fake_group(ranks):
 
     peers.Peers.__init__, peers.Peers.roll_call = keep_fake_group, lambda *_: None
     peers.timeout_of = mesh.timeout_of = lambda _: dist.default_pg_timeout
+    # A mirror can answer a gather, but not a sum.
+    peers._FEW_RANKS = 0
     # The other ranks' slices are missing.
     slices._is_covered = lambda _: True
 

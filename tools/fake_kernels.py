@@ -6,8 +6,6 @@ import sys
 import torch
 from torch._decomp import decompositions
 
-from colossal_lite.kernels.checked import is_installed
-
 
 def _probabilities(query, key, boundaries, window, scale):
     """Causal, within each sample."""
@@ -75,16 +73,17 @@ def register(library):
 
 def route_triton(launch):
     """Each launch becomes `launch(name, run, *args, **kwargs)`, where `run` interprets the kernel on host tensors."""
-    if not is_installed("triton"):
-        return
     if "triton" in sys.modules and not os.environ.get("TRITON_INTERPRET"):
         raise RuntimeError("Set TRITON_INTERPRET=1 before anything imports Triton.")
     os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
     from triton.language.extra import libdevice
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction
 
-    interpret = InterpretedFunction.run
+    interpret, convert = InterpretedFunction.run, interpreter._implicit_cvt
+    # It leaves a float argument a Python number, where the compiler makes it an fp32 scalar.
+    interpreter._implicit_cvt = lambda value: tl.full((), value, tl.float32) if type(value) is float else convert(value)
 
     def run(kernel, *args, **kwargs):
         # The interpreter's bf16 is wrong.

@@ -8,9 +8,12 @@ import torch
 from .. import Booster
 from ..accelerator import get_accelerator, native_dtypes
 from ..comm import codec, rings
-from ..plugins import TorchDDPPlugin
+from ..kernels import checked
+from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin
 from .outcomes import Skipped
 from .tiny import llama, own_batch, with_lora
+
+_BY_SAMPLE = ("SplitWithSizes", "tiled_", "varlen_attn", "EfficientAttentionBackward")
 
 
 @functools.cache
@@ -38,24 +41,41 @@ def _seen_in_backward(what_it_does: str, library: str, *functions: str) -> Calla
 
 lora = _seen_in_backward("Base and adapter are one function", "peft", "_StoredLinear")
 loss = _seen_in_backward("The whole logits are never built", "transformers", "_LinearCrossEntropy")
-packing = _seen_in_backward("A packed row is attended to sample by sample", "transformers", "SplitWithSizes", "tiled_")
+packing = _seen_in_backward("A packed row is attended to sample by sample", "transformers", *_BY_SAMPLE)
+rotary = _seen_in_backward("Queries and keys turn in one function", "transformers", "_Rotary")
+gated = _seen_in_backward("Activation and product are one function", "transformers", "_Gated")
 
 
 def norms() -> str:
     if native_dtypes()[0] == torch.float32:
         raise Skipped("Off. In fp32 there are no copies to save")
-    return _seen_in_backward("RMS norms keep no fp32 copies", "transformers", "RMSNorm")()
+    return _seen_in_backward("RMS norms keep no fp32 copies", "transformers", "RMSNorm", "FusedRmsNorm")()
 
 
 def attention() -> str:
     kernels = {
         "tiled_attention": "Tiled bf16 products",
         "FlashAttentionForCpu": "torch's kernel. Our tiled one is faster only with AVX512-BF16 and without AMX",
+        "varlen_attn": "Flash attention, in one call for a packed row",
         "FlashAttention": "Flash attention",
         "EfficientAttention": "The memory-efficient kernel, on repeated key heads. Flash attention needs an Ampere GPU",
     }
     kernel = next((kernel for name, kernel in kernels.items() if name in _backward_functions()), "")
     return _on_if(bool(kernel), kernel, "This build of torch has no fused kernel for the device: memory is quadratic")
+
+
+def gpu_kernels() -> str:
+    if get_accelerator().name == "cpu":
+        raise Skipped("Off. They are for GPUs")
+    booster = Booster(mixed_precision="auto", plugin=FSDPQLoRAPlugin(), fused_loss=True)
+    model = booster.boost(with_lora(llama().to(native_dtypes()[0]), booster))[0]
+    model(**own_batch(0, packed=True)).loss.backward()
+    passed = ", ".join(kernel.name for kernel in checked.KERNELS if kernel.passed and not kernel.failure)
+    off = [f"The {kernel.name} failed: {kernel.failure}" for kernel in checked.KERNELS if kernel.failure]
+    if absent := ", ".join(kernel.name for kernel in checked.KERNELS if not checked.is_installed(kernel.needs)):
+        off.append(f"pip install 'colossal-lite[gpu]' adds: {absent}")
+    outcome = f"These matched their plain versions here: {passed or 'none'}"
+    return _on_if(not off, outcome, ". ".join([*off, outcome]))
 
 
 def cpu_rings() -> str:

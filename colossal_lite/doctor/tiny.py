@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import Booster
+from .._compat import tree_map_only
+from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..steps.dealing import pack
 from .outcomes import relative_error
@@ -63,7 +65,8 @@ def samples_of(rank: int, step: int, packed: bool) -> list[Tensor]:
 
 def own_batch(step: int, packed: bool) -> dict[str, Any]:
     samples = samples_of(dist.get_rank(), step, packed)
-    return pack([(ids.numpy(), torch.cat([torch.tensor([-100]), ids[1:]]).numpy()) for ids in samples])
+    row = pack([(ids.numpy(), torch.cat([torch.tensor([-100]), ids[1:]]).numpy()) for ids in samples])
+    return tree_map_only(Tensor, lambda values: values.to(get_accelerator().get_current_device()), row)
 
 
 class Trained(NamedTuple):

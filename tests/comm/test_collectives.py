@@ -69,13 +69,14 @@ def test_any_length_on_any_group(members):
 def long_tensor():
     means, lane = [], Lane.of(dist.group.WORLD, torch.device("cpu"))
     lane.piece_size, lane.depth = 1000, 4
-    for point_to_point in (True, False):  # A GPU takes the second way.
-        lane.point_to_point = point_to_point
+    for way in ((True, True), (False, True), (False, False)):  # A GPU takes the last.
+        lane.point_to_point, lane.row_by_row = way
         means.append(data(dist.get_rank(), LONG) - 0.8)
         all_reduce_fp8(means[-1], op=AVG)
         check_all_three(9001, [0, 1, 2], None)
     expected = sum(data(rank, LONG) - 0.8 for rank in range(3)) / 3
-    assert torch.equal(*means)
+    # The last sums in another order, which moves a rare value to the next code.
+    assert torch.equal(*means[:2]) and relative_error(means[2], means[0]) < 1e-3
     assert 0.01 < relative_error(means[0], expected) < 0.04
     assert means[0].norm() / expected.norm() == pytest.approx(1, abs=0.003)
 

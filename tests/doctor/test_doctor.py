@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from colossal_lite.comm import rings
 from colossal_lite.doctor import checks, worker
+from colossal_lite.kernels import rms_norm
 from colossal_lite.testing import free_port
 from colossal_lite.transforms import order
 from tests.ranks import run_ranks
@@ -59,7 +61,8 @@ def test_a_sound_pair_of_hosts_is_clean_under_torchrun(tmp_path):
     assert "gloo, 2 rank(s) on 2 host(s)" in results["backend"]["detail"]
     off = [result for result in results.values() if result["status"] != "ok"]
     assert all(result["name"].startswith("fast path") and result["detail"].startswith("Off. ") for result in off)
-    assert {results[f"fast path: {name}"]["status"] for name in ("LoRA", "loss", "packing", "attention")} == {"ok"}
+    always_on = ("LoRA", "loss", "rotary", "gated MLP", "packing", "attention")
+    assert {results[f"fast path: {name}"]["status"] for name in always_on} == {"ok"}
     assert not list(tmp_path.glob("colossal-lite-*"))
 
 
@@ -94,7 +97,21 @@ def test_a_sum_in_place_of_a_mean_and_a_missing_fast_path_are_seen():
 @pytest.mark.parametrize("gpu", ["fake", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_the_checks_pass_on_a_gpu(gpu):
     names = [check.name for check in checks.CHECKS]
-    # The fake device would be as slow as the CPU at a GPU's sizes, and has no fused attention.
+    # The fake device would be as slow as the CPU at a GPU's sizes.
     results = run_ranks(1, outcomes, *(names if gpu == "nccl" else names[2:-2]), gpu=gpu, timeout=400)[0]
     assert {name: outcome for name, outcome in results.items() if outcome[0] not in ("ok", "skipped")} == {}
-    assert results["FSDP-QLoRA"][0] == results["fast path: loss"][0] == "ok"
+    assert {results[f"fast path: {name}"][0] for name in ("loss", "norms", "packing", "attention")} == {"ok"}
+    assert results["FSDP-QLoRA"][0] == "ok"
+    assert re.search("matched their plain versions here: .*RMS norm", results["fast path: GPU kernels"][1])
+
+
+def with_a_wrong_norm_kernel():
+    rms_norm.KERNEL.fused = lambda inputs, weight, _: inputs * weight
+    return outcomes("fast path: GPU kernels")["fast path: GPU kernels"]
+
+
+def test_a_kernel_that_fails_its_check_and_those_that_are_missing_are_named():
+    status, detail = run_ranks(1, with_a_wrong_norm_kernel, gpu="fake")[0]
+    assert status == "skipped" and re.search(
+        r"RMS norm failed: .* off by .*\[gpu\]' adds: .*rotary.*here: .*flash", detail
+    )

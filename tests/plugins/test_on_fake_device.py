@@ -9,11 +9,14 @@ import transformers
 
 from colossal_lite import Booster
 from colossal_lite.distributed import shards
+from colossal_lite.kernels import checked
 from colossal_lite.optim import AdamW8bit
 from colossal_lite.plugins import FSDPQLoRAPlugin
 from colossal_lite.quantization import BnbQuantizationConfig, FP8Config
+from colossal_lite.quantization.fp8 import all_gather_fp8, all_reduce_fp8, reduce_scatter_fp8
 from tests.models import adamw, boosted, lora, nf4, tiny, trainable
 from tests.ranks import run_unlaunched
+from tests.steps.common import make_items
 from tools import fake_device
 from tools.fake_device import packed_row
 
@@ -27,11 +30,8 @@ FEEDBACK = FP8Config(error_feedback=True)
 LABELLED_ROWS = {"colossal_lite.transforms.deferred_logits._cross_entropy": 1}
 
 
-SAMPLE_LENGTHS = {"colossal_lite.transforms.packed_attention._block_lengths": 2}
-
-
 # In a forward pass that is given positions: whether they restart.
-POSITIONS = {"colossal_lite.transforms.packed_rows._find_samples": 1}
+POSITIONS = {"colossal_lite.transforms.packed_masks.on_host": 1}
 
 
 # In one step under fp16: the host decides whether to skip it.
@@ -96,6 +96,7 @@ def through_everything(setup, folder):
         optimizer.step()
         optimizer.zero_grad()
     reads = dict(card.reads)
+    assert not [kernel.failure for kernel in checked.KERNELS if kernel.failure]
     assert not torch.equal(shards.local(trainable(model)[0]), before[0])
 
     prompt = packed_row([4])["input_ids"]
@@ -117,12 +118,11 @@ def through_everything(setup, folder):
 def test_tensors_are_in_place_and_the_host_reads_only_what_it_must(setup, tmp_path):
     (reads,) = run_unlaunched(1, through_everything, setup, tmp_path)
     options = SETUPS[setup][1]
-    expected = {name: 2 * count for name, count in (LABELLED_ROWS | POSITIONS).items()} | SAMPLE_LENGTHS
+    expected = {name: 2 * count for name, count in (LABELLED_ROWS | POSITIONS).items()}
     expected |= OVERFLOW if options.get("mixed_precision") == "fp16" else {}
     if options.get("plugin_options", {}).get("cpu_offload"):
         expected |= CLIPPING | (PERCENTILE if options.get("make_optimizer") is adamw_8bit else {})
-    assert {name: count for name, count in reads.items() if not name.startswith("transformers.")} == expected
-    assert sum(count for name, count in reads.items() if name.startswith("transformers.")) <= 2
+    assert reads == expected
     assert {tensor.device.type for tensor in torch.load(tmp_path / "model.pt").values()} == {"cpu"}
     assert (tmp_path / "checkpoints/step-00000001/rank-00000.data").stat().st_size > 0
 
@@ -168,3 +168,42 @@ def test_a_model_that_was_loaded_quantized_leaves_each_rank_its_shard(on_device,
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config)
     model.save_pretrained(tmp_path / "nf4")
     run_unlaunched(1, loaded_quantized, tmp_path / "nf4", on_device)
+
+
+def counts_of_a_step(plugin, layers):
+    card = fake_device.install(hollow=True, without=())
+    fake_device.join_fake_group(RANKS)
+    model = tiny(num_hidden_layers=layers).bfloat16()
+    booster, model, optimizer = boosted(plugin, model, mixed_precision="bf16")
+    model._gathers_once, counts = False, []
+    for lengths in ([16] * 4, [16], [4] * 4, [2] * 8, [16] * 3):
+        for counter in (card.launches, card.host_collectives, card.reads):
+            counter.clear()
+        booster.forward_backward(model, make_items(lengths) * RANKS, optimizer, micro_tokens=16)
+        optimizer.zero_grad()
+        counts.append((card.launches.total(), card.host_collectives.total(), card.reads.total()))
+    return counts[1:]
+
+
+@pytest.mark.skipif(not checked.is_installed("liger_kernel"), reason="needs the gpu extra")
+@pytest.mark.parametrize(("plugin", "most_a_layer"), [("fsdp-qlora", 98), ("fsdp", 59)])
+def test_a_step_launches_little_for_each_layer_and_nothing_for_each_sample_and_reads_nothing(plugin, most_a_layer):
+    shallow, deep = (run_unlaunched(1, counts_of_a_step, plugin, layers)[0] for layers in (2, 3))
+    assert {counts[1:] for counts in shallow + deep} == {(3, 0)}
+    assert deep[1] == deep[2] and deep[2][0] - shallow[2][0] <= most_a_layer
+
+
+def launches_of_fp8(ranks):
+    card = fake_device.install(hollow=True)
+    fake_device.join_fake_group(ranks)
+    values = torch.empty(1 << 26, device=fake_device.NAME)
+    shards_of = list(values.view(ranks, -1))
+    all_reduce_fp8(values)
+    reduce_scatter_fp8(torch.empty_like(shards_of[0]), shards_of)
+    all_gather_fp8(shards_of, torch.empty_like(shards_of[0]))
+    return card.launches.total()
+
+
+def test_fp8_launches_dont_grow_with_the_ranks():
+    few, many = (run_unlaunched(1, launches_of_fp8, ranks)[0] for ranks in (2, 64))
+    assert few <= many <= 1.1 * few

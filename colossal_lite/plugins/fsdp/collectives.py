@@ -25,16 +25,16 @@ class CuedCollectives:
         self._all_gather, self._reduce_scatter = collectives_of(unit)
         replace_collectives(unit, self.all_gather, self.reduce_scatter)
 
-    def all_gather(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
+    def all_gather(self, input_tensor: Tensor, **others: Any) -> Any:
         with self._script.collective((self._index, _GATHER, input_tensor.nbytes)):
-            return self._all_gather(output_tensor, input_tensor, group, async_op)
+            return self._all_gather(input_tensor=input_tensor, **others)
 
-    def reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **options: Any) -> Any:
+    def reduce_scatter(self, output_tensor: Tensor, op: Any, **others: Any) -> Any:
         is_mean = op == dist.ReduceOp.AVG
         if not is_mean and op != dist.ReduceOp.SUM:
             self._script.mark_incomplete()
         with self._script.collective((self._index, _REDUCE, len(output_tensor), output_tensor.dtype, is_mean)):
-            return self._reduce_scatter(output_tensor, input_tensor, group, op, **options)
+            return self._reduce_scatter(output_tensor=output_tensor, op=op, **others)
 
     def replay(self, what: str, *details: Any) -> None:
         """The others get this rank's true weights, and zeros for its gradients."""
