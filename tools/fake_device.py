@@ -6,6 +6,7 @@ A hollow one keeps no values for large tensors, so that it can count the operati
 Installing it can't be undone: do so in a process of its own.
 """
 
+import inspect
 import itertools
 import math
 import sys
@@ -112,7 +113,7 @@ class Card(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         # What a subclass such as DTensor does comes back here.
-        if set(types) - {FakeTensor, torch.Tensor}:
+        if any(kind is not FakeTensor and inspect.ismethod(kind.__torch_dispatch__) for kind in types):
             return NotImplemented
         # DTensor works out shapes on fake tensors.
         if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
@@ -231,7 +232,8 @@ def _fused_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal
 def _has_no_values(func, args, hosts):
     sizes = [arg for arg in args[:2] if isinstance(arg, list) and all(isinstance(size, int) for size in arg)]
     is_large = not func.is_view and any(math.prod(size) > _LARGEST_WITH_VALUES for size in sizes)
-    return any(host.is_meta for host in hosts) or (is_large and func is not aten._unsafe_view.default)
+    is_cudas_alone = "scaled_dot_product" in func.__name__
+    return is_cudas_alone or any(host.is_meta for host in hosts) or (is_large and func is not aten._unsafe_view.default)
 
 
 def _without_values(func, args, kwargs, target, cards):

@@ -17,7 +17,7 @@ from .checked import CheckedKernel, Noise
 from .rerun import gradients_by_rerun
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "gelu": functools.partial(F.gelu, approximate="tanh")}
-_DERIVATIVES = {
+_DERIVATIVES: dict[str, Callable[..., Tensor]] = {
     "silu": torch.ops.aten.silu_backward.grad_input,
     "gelu": functools.partial(torch.ops.aten.gelu_backward.grad_input, approximate="tanh"),
 }

@@ -78,7 +78,7 @@ _WIDE_PRODUCT = CheckedKernel(
 
 def _layers(tensors: Sequence[Any], formats: Sequence[Any]) -> list[Any]:
     each = [tensors[5 * at : 5 * at + 5] for at in range(len(formats))]
-    return [Projection(StoredWeight(*own[:2], kind), *own[2:]) for own, kind in zip(each, formats, strict=True)]
+    return [Projection(StoredWeight(own[0], own[1], kind), *own[2:]) for own, kind in zip(each, formats, strict=True)]
 
 
 def _multiply(rows: Tensor, weight: StoredWeight, transposed: bool) -> Tensor:

@@ -65,7 +65,8 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: flo
         options["enable_gqa"] = True
     else:
         key, value = (_for_each_head(tensor, query.shape[1]) for tensor in (key, value))
-    return varlen_attn(query, key, value, *[blocks.boundaries] * 2, *[blocks.longest] * 2, **options)
+    boundaries, longest = blocks.boundaries, blocks.longest
+    return varlen_attn(query, key, value, boundaries, boundaries, longest, longest, **options)
 
 
 def _efficient(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..kernels.linear import autocast_dtype
 from ..kernels.rotary import rotary
@@ -37,11 +37,11 @@ class _Rotary:
             if self.name not in self.outcome.declined:
                 self.outcome.decline(self.name, "it rotates in another way, or was given other shapes or dtypes")
             return own(*args, **kwargs)
-        query, _, cos, sin = args
+        query, key, cos, sin = args
         # A first token's angles are all 0, which would prove nothing.
         if self.halves_agree is None and not query.is_cpu and cos.shape[1] > 1:
             self.halves_agree = torch.equal(*torch.stack([cos, sin]).chunk(2, -1))
-        return rotary(*args, bool(self.halves_agree))
+        return rotary(query, key, cos, sin, bool(self.halves_agree))
 
 
 def _is_usual(*tensors: Any) -> bool:
@@ -64,6 +64,7 @@ def _agrees(function: Callable[..., Any], width: int, rotated: int) -> bool:
     # It is unknown code. Whatever goes wrong, the model keeps it.
     with suppress(Exception), torch.no_grad(), torch.autocast("cpu", enabled=False):
         inputs = [torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu") for shape in shapes]
-        ours: tuple[Tensor, ...] = rotary(*inputs, False)  # type: ignore[call-arg,arg-type]
+        query, key, cos, sin = inputs
+        ours = rotary(query, key, cos, sin, False)
         return all(torch.allclose(*pair, atol=1e-5) for pair in zip(function(*inputs), ours, strict=True))
     return False

@@ -1,7 +1,8 @@
 """Fuses the activation and the product in an MLP whose forward is `down(activation(gate(x)) * up(x))` and no more."""
 
+import dis
 import functools
-from collections.abc import Callable
+import inspect
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -41,25 +42,22 @@ class _Term:
 
 
 class _Self:
-    def __init__(self) -> None:
-        vars(self)["read"] = []
+    __slots__ = ()
 
     def __getattr__(self, name: str) -> _Term:
-        self.read.append(name)
         return _Term(name)
-
-    __setattr__ = None  # type: ignore[assignment]
 
 
 @functools.cache
-def _parts(forward: Callable[..., Any]) -> _Parts | None:
-    # It may name its four parts and nothing else.
-    code = getattr(forward, "__code__", None)
-    if code is None or code.co_freevars or len(code.co_names) != len(_Parts._fields):
+def _parts(forward: Any) -> _Parts | None:
+    # Code that names no global can reach only what it is given, so it is safe to run.
+    if not inspect.isfunction(forward) or forward.__closure__ or forward.__code__.co_argcount != 2:
+        return None
+    if len(forward.__code__.co_names) != 4 or any("GLOBAL" in step.opname for step in dis.get_instructions(forward)):
         return None
     with suppress(Exception):
-        match forward(owner := _Self(), _Term(None)).term:
-            case (down, ["*", (activation, (gate, None)), (up, None)]) if sorted(owner.read) == sorted(code.co_names):
+        match forward(_Self(), _Term(None)).term:
+            case (down, ["*", (activation, (gate, None)), (up, None)]) if len({gate, up, down, activation}) == 4:
                 return _Parts(gate, up, down, activation)
     return None
 

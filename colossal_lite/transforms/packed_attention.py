@@ -62,7 +62,7 @@ def apply(model: Any, context: Context) -> str | None:
             patch(part, method, _call_under_name, stock, part.config)
         # The compiler can't trace such a mask.
         if stock == "sdpa" and not context.compile:
-            packed_masks.put_off_masks(part, name)
+            packed_masks.put_off_masks(part, name, functools.partial(_call_under_name, stock))
     return None
 
 

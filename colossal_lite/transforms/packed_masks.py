@@ -41,13 +41,13 @@ def on_host(positions: Tensor) -> Tensor:
     return copies[positions]
 
 
-def put_off_masks(module: nn.Module, attention: str) -> None:
-    """If it makes any, and as long as its attention is the one of that name."""
+def put_off_masks(module: nn.Module, attention: str, as_stock: Callable[..., Any]) -> None:
+    """As long as its attention is the one of that name. `as_stock(config, create, ...)` builds a plain mask."""
     if names := global_names(module) & {_CAUSAL, _SLIDING}:
-        patch_globals(module, {name: functools.partial(_create_lazily, name, attention) for name in names})
+        patch_globals(module, {name: functools.partial(_create_lazily, name, attention, as_stock) for name in names})
 
 
-def _create_lazily(name: str, attention: str, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _create_lazily(name: str, attention: str, as_stock: Any, create: Any, /, *args: Any, **kwargs: Any) -> Any:
     from transformers import masking_utils
 
     given = {key for key, value in kwargs.items() if value is not None}
@@ -67,10 +67,8 @@ def _create_lazily(name: str, attention: str, create: Callable[..., Any], /, *ar
         return None
     mask = make_wrapper_subclass(_LazyMask, (1, 1, *[positions.shape[1]] * 2), dtype=torch.bool, device=inputs.device)
     # It reads only the inputs' shape, and their graph mustn't be kept.
-    mask.blocks, mask.build = (
-        blocks,
-        functools.cache(functools.partial(create, **kwargs | {"inputs_embeds": inputs.detach()})),
-    )
+    kwargs["inputs_embeds"] = inputs.detach()
+    mask.blocks, mask.build = blocks, functools.cache(lambda: as_stock(config, functools.partial(create, **kwargs)))
     return mask
 
 

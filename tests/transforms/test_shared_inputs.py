@@ -64,10 +64,11 @@ def test_they_run_alone_after_a_write_to_the_input_and_under_hooks_dropout_or_un
         model.third.register_forward_pre_hook(lambda layer, args: args[0] * 2)
 
     assert functions_in(change=hook) == functions_in(lora_dropout=0.5) == functions_in(alpha_pattern={"third": 1}) == 3
-    model = Booster(mixed_precision="bf16").boost(Three(torch.Tensor.neg_))[0]
+    stock = Three(torch.Tensor.neg_)
+    model = Booster(mixed_precision="bf16").boost(copy.deepcopy(stock))[0]
     with torch.no_grad():
         x = torch.randn(7, 6)
-        assert relative_error(model(x.clone()), Three.forward(model.unwrap(), x.clone())) < 1e-6
+        assert relative_error(model(x.clone()), stock(x.clone())) < 0.02
 
 
 def test_plain_layers_and_some_with_an_adapter_share_under_mixed_precision():

@@ -46,7 +46,7 @@ class CuedCollectives:
         is_mixed = len({part.dtype for part in parts}) > 1
         own = torch.cat([part.view(torch.uint8) if is_mixed else part for part in parts])
         group = self._mesh.shard_process_group
-        self._all_gather(own.new_empty(group.size() * len(own)), own, group, False)
+        self._all_gather(output_tensor=own.new_empty(group.size() * len(own)), input_tensor=own, group=group)
 
     def _send_zeros(self, size: int, dtype: torch.dtype, is_mean: bool) -> None:
         group, op = self._mesh.shard_process_group, dist.ReduceOp.AVG if is_mean else dist.ReduceOp.SUM

@@ -60,7 +60,8 @@ class FSDPModel(DataParallelModel):
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._narrow_gathers: NarrowGathers | None = None
-        self._in_step = False
+        # A backward that raises leaves gradients at the gathered parameters.
+        self._in_step = self._backward_is_unfinished = False
         self._syncing, self._generating, self._depth = True, False, 0
         self._entered_backward: set[object] = set()
         units = {path: module for path, module in root.named_modules() if isinstance(module, FSDPModule)}
@@ -79,7 +80,7 @@ class FSDPModel(DataParallelModel):
     def _speed_up(self, rounded_layers: set[nn.Module], precision: Precision | None) -> None:
         """Once the units have their collectives."""
         self._lockstep.allow_scripts(self._indexes, self.fp8_state)
-        self._narrow_gathers = precision and NarrowGathers(self._units, rounded_layers, precision)
+        self._narrow_gathers = None if precision is None else NarrowGathers(self._units, rounded_layers, precision)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         _refuse_copy(memo)
@@ -168,7 +169,7 @@ class FSDPModel(DataParallelModel):
             self._reshard()
 
     def _drop_unsynchronized_gradients(self, parameters: Iterable[Tensor]) -> None:
-        if not self._unsynchronized:
+        if not (self._unsynchronized or self._backward_is_unfinished):
             return
         dropped = set(parameters)
         for name in [name for name, parameter in self._named.items() if parameter in dropped]:
@@ -287,6 +288,7 @@ class FSDPModel(DataParallelModel):
         self._has_gradient |= {name for name, parameter in self._named.items() if parameter.grad is not None}
 
     def _before_backward(self) -> None:
+        self._backward_is_unfinished = True
         # Within a step, they may be the zeros that FSDP has sent for what nobody used.
         if not self._in_step:
             self._note_gradients()
@@ -296,6 +298,7 @@ class FSDPModel(DataParallelModel):
 
     def _after_backward(self, used: set[str]) -> None:
         self._has_gradient |= used
+        self._backward_is_unfinished = False
         self._unsynchronized = set(self._named.values())
         if self._syncing and self._in_step:
             self._unsynchronized.clear()
@@ -305,6 +308,7 @@ class FSDPModel(DataParallelModel):
             self._has_gradient.clear()
 
     def _after_passing_through(self) -> None:
+        self._backward_is_unfinished = False
         # FSDP has sent zeros for them, on which an optimizer would step.
         for name in self._named.keys() - self._has_gradient:
             self._named[name].grad = None
