@@ -267,6 +267,29 @@ def _with_wide_gradient(record: Any, init_unsharded_param: Callable[[], None]) -
     record.unsharded_param.grad_dtype = record.orig_dtype
 
 
+def gather_in_place(root: nn.Module) -> None:
+    """For shards that are whole. FSDP would still copy each at every gather; now it finds the copy to be the shard."""
+    for record in (
+        record for unit in root.modules() for group in _parameter_groups(unit) for record in group.fsdp_params
+    ):
+        record.init_all_gather_outputs = functools.partial(_shard_as_output, record, record.init_all_gather_outputs)
+        record.free_unsharded_param = functools.partial(_free_unless_shard, record, record.free_unsharded_param)
+
+
+def _shard_as_output(record: Any, init_all_gather_outputs: Callable[..., None], *args: Any) -> None:
+    shard = record._sharded_param_data
+    is_as_stored = record.param_dtype is None and not record.offload_to_cpu and type(shard) is Tensor
+    if not record.all_gather_outputs:
+        record.output_is_shard = is_as_stored and shard.untyped_storage().nbytes() == shard.nbytes
+        record.all_gather_outputs = [shard.data] * record.output_is_shard
+    init_all_gather_outputs(*args)
+
+
+def _free_unless_shard(record: Any, free_unsharded_param: Callable[[], None]) -> None:
+    if not getattr(record, "output_is_shard", False):
+        free_unsharded_param()
+
+
 def mesh_info(unit: nn.Module) -> Any:
     """Has the unit's `shard_mesh_size` and, under hybrid sharding, the `replicate_process_group` that it calls."""
     return _parameter_groups(unit)[0].mesh_info

@@ -132,7 +132,8 @@ class Card(TorchDispatchMode):
         else:
             self._check_devices(func, args, tensors)
             self._note_read(func, args, kwargs, target)
-            if not func.is_view and not func.__name__.startswith(_LAUNCH_NOTHING):
+            copies_to_itself = func is aten.copy_.default and _layout(args[0]) == _layout(args[1])
+            if not (func.is_view or func.__name__.startswith(_LAUNCH_NOTHING) or copies_to_itself):
                 self.launches[str(func)] += 1
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return self._compute(func, args, kwargs, tensors, target)

@@ -135,8 +135,7 @@ class Training:
         if self.settings.lora_dropout and not self.objective.uses_dropout:
             say("The adapter's dropout is off under DPO, and stays in its config.")
         if self.settings.memory == "lean" and self.device.type == "cpu":
-            for register in (self.model.register_forward_pre_hook, self.model.register_forward_hook):
-                register(lambda *_: host_memory.return_freed_memory())
+            host_memory.keep_heap_trimmed(self.model)
         if not finished:
             self.objective.meet_model(self.booster, self.model)
         torch.manual_seed(self.settings.seed + 1 + self.peers.rank)

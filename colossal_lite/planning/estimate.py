@@ -34,9 +34,9 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
     optimizer = sum(_moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
     gradients = _shard_bytes(_trained(everything), shards)
     if is_whole:
-        replay = _Replay(trace, 0, gathered=_shard_bytes(everything, ranks) * ranks)
+        replay = _Replay(trace, 0, gathered=_gathered_bytes(everything, ranks, settings.cpu_offload))
     else:
-        replay = _ShardedReplay(trace, ranks) if sharded else _Replay(trace, gradients)
+        replay = _ShardedReplay(trace, ranks, settings.cpu_offload) if sharded else _Replay(trace, gradients)
     # As in forward_backward. Micro-batches between the second and the last add nothing new.
     defers_sync = not sharded or keeps_whole_gradients(not settings.full, _shard_bytes(_trained(everything), 1))
     for index in range(passes := min(micro_batches, 3)):
@@ -44,7 +44,7 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
 
     # A ring sends (ranks - 1) / ranks of the whole for a gather or a scatter, and twice that for an all-reduce.
     if sharded:
-        gathers = sum(_shard_bytes(unit, ranks) for unit in (trace.root, *(phase.unit for phase in trace.phases)))
+        gathers = sum(_sent_bytes(unit, ranks) for unit in (trace.root, *(phase.unit for phase in trace.phases)))
         gathers = _shard_bytes(everything, ranks) if is_whole else gathers * micro_batches
         traffic = (ranks - 1) * (gathers + gradients * (1 if defers_sync else micro_batches))
     else:
@@ -64,6 +64,16 @@ def _shard_elements(weight: Weight, shards: int) -> int:
 
 def _shard_bytes(unit: Unit, shards: int) -> int:
     return sum(_shard_elements(weight, shards) * weight.element_size for weight in unit)
+
+
+def _sent_bytes(unit: Unit, shards: int) -> int:
+    return sum(_shard_elements(weight, shards) * (2 if weight.is_narrowed else weight.element_size) for weight in unit)
+
+
+def _gathered_bytes(unit: Unit, shards: int, is_offloaded: bool) -> int:
+    """One rank copies only what it has to cast or fetch."""
+    copied = tuple(weight for weight in unit if shards > 1 or is_offloaded or weight.is_narrowed)
+    return _sent_bytes(copied, shards) * shards
 
 
 def _moment_bytes(weight: Weight, shards: int, optimizer: str) -> int:
@@ -100,9 +110,9 @@ class _Replay:
 class _ShardedReplay(_Replay):
     """FSDP2. The root unit stays gathered from the start of forward to the end of backward."""
 
-    def __init__(self, trace: Trace, ranks: int) -> None:
+    def __init__(self, trace: Trace, ranks: int, is_offloaded: bool) -> None:
         super().__init__(trace, reduced=0)
-        self.ranks = ranks
+        self.ranks, self.is_offloaded = ranks, is_offloaded
         self.sent = 0  # A reduce-scatter's input is kept until the next one.
         self.holds_unreduced = False
 
@@ -137,7 +147,7 @@ class _ShardedReplay(_Replay):
         self.reduced += shard if is_first or self.holds_unreduced else 0
 
     def _whole(self, unit: Unit) -> int:
-        return _shard_bytes(unit, self.ranks) * self.ranks
+        return _gathered_bytes(unit, self.ranks, self.is_offloaded)
 
     def _received(self, unit: Unit) -> int:
         """A unit arrives in one flat buffer, and is copied out of it."""

@@ -28,6 +28,7 @@ class Weight:
     shape: tuple[int, ...]
     element_size: int
     trains: bool
+    is_narrowed: bool = False
 
 
 Unit = tuple[Weight, ...]
@@ -98,7 +99,8 @@ class _Recorder(TorchDispatchMode):
         owners = {p: unit for unit in reversed(skeleton.units) for p in unit.parameters()}
         weights: dict[nn.Module | None, list[Weight]] = defaultdict(list)
         for parameter in skeleton.model.parameters():
-            weight = Weight(tuple(parameter.shape), parameter.element_size(), parameter.requires_grad)
+            is_narrowed = parameter in skeleton.narrowed
+            weight = Weight(tuple(parameter.shape), parameter.element_size(), parameter.requires_grad, is_narrowed)
             weights[owners.get(parameter)].append(weight)
             if parameter.requires_grad:
                 self.hooks.append(parameter.register_post_accumulate_grad_hook(self._take))
@@ -162,7 +164,7 @@ class _Recorder(TorchDispatchMode):
         """By an operation that can make a large tensor out of nothing, or a mask out of positions."""
         if args and isinstance(args[0], list) and all(isinstance(size, int) for size in args[0]):
             return math.prod(args[0])
-        # A packed row's mask has to be real: attention reads the samples' lengths from it.
+        # A packed row's mask, if it is built, has to be real: attention reads the samples' lengths from it.
         if torch.Tag.pointwise in func.tags and not self._is_packed:
             return math.prod(np.broadcast_shapes(*(arg.shape for arg in args if isinstance(arg, Tensor))))
         return 0

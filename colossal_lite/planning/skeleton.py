@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from ..finetune import assembly
 from ..finetune.settings import Settings
 from ..interface.precision import Precision
+from ..plugins.fsdp.narrow_gathers import layers_that_autocast_rounds
 from ..plugins.fsdp.units import choose_units
 from ..plugins.meta import compute_buffers_left_on_meta
 from ..plugins.placement import assign, owners_by_tensor
@@ -30,6 +31,8 @@ class Skeleton:
     # FSDP's units, and how many blocks of the whole model each one stands for.
     units: Counter[nn.Module]
     skipped: list["SkippedBlock"]
+    # The weights that FSDP gathers in 16 bits.
+    narrowed: set[Tensor]
 
 
 class SkippedBlock(nn.Module):
@@ -63,6 +66,7 @@ def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
     """It computes on the CPU, but chooses its kernels and chunks as on `device`. Its weights are placeholders."""
     model = meta_model(config, settings.trust_remote_code)
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    rounded = layers_that_autocast_rounds(model) if settings.full and settings.precision != "fp32" else set()
     skipped = _skip_repeated_blocks(model)
     if not settings.full:
         with no_init_weights():
@@ -81,7 +85,8 @@ def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
         elif old is not None and old.is_meta:
             assign(owners, _placeholder(old, old.dtype))
     units = Counter([*choose_units(model, None, [], context.read_later), *(block.like for block in skipped)])
-    return Skeleton(model, parameters, units, skipped)
+    in_blocks: set[Any] = {module for unit in units for module in unit.modules()}
+    return Skeleton(model, parameters, units, skipped, {layer.weight for layer in in_blocks & rounded})
 
 
 def _enable_lora(model: nn.Module, directory: None, config: Any, quantization: Any, quantize: bool) -> nn.Module:

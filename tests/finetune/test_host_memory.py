@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from colossal_lite.finetune import host_memory
+from tests.models import global_batch, loss_of, tiny
 from tests.ranks import run_unlaunched
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="measures glibc's heap")
@@ -45,6 +46,14 @@ def megabytes_returned():
     before = private_megabytes()
     host_memory.return_freed_memory()
     return before - private_megabytes(), len(kept)
+
+
+def test_the_heap_is_trimmed_every_few_blocks_in_both_passes(monkeypatch):
+    model, trims = tiny(num_hidden_layers=6), []
+    monkeypatch.setattr(host_memory, "return_freed_memory", lambda: trims.append(torch.is_grad_enabled()))
+    host_memory.keep_heap_trimmed(model)
+    loss_of(model, global_batch("llama", 0)).backward()
+    assert trims == [True] * 4 + [False] * 2
 
 
 def test_gaps_in_the_heap_go_back_to_the_system():

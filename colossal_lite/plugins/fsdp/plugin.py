@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from ..._compat import BatchNorm, finish_sharding, is_policy_object
+from ..._compat import BatchNorm, finish_sharding, gather_in_place, is_policy_object
 from ...accelerator import get_accelerator
 from ...checkpoint_io import TorchFSDPCheckpointIO
 from ...cluster import require_launch
@@ -121,6 +121,8 @@ class TorchFSDPPlugin(WrappingPlugin):
                 if context.fast_paths and rings.suits(self._named_mesh.group("shard")):
                     replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
         finish_sharding(model)
+        if context.fast_paths and self._named_mesh.size("shard") == 1:
+            gather_in_place(model)
 
     def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
         compute_dtype = context.mixed_precision and context.mixed_precision.dtype

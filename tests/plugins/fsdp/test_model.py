@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from colossal_lite.distributed import shards
 from tests.models import (
     Branching,
     Net,
@@ -11,6 +12,7 @@ from tests.models import (
     boosted,
     global_batch,
     gradients,
+    logits_of,
     loss_of,
     one_unit,
     own_part,
@@ -79,3 +81,19 @@ def after_failed_passes(plugin):
 def test_fsdp_forgets_a_pass_that_failed_or_had_no_backward():
     expected, start = run_ranks(1, after_failed_passes, None)[0]
     assert_close(run_ranks(2, after_failed_passes, "fsdp")[0][0], expected, 1e-4, start)
+
+
+def on_one_rank():
+    booster, model, optimizer = boosted("fsdp", tiny())
+    layer, addresses = model.model.layers[0], []
+    layer.mlp.register_forward_hook(lambda mlp, *_: addresses.append(mlp.up_proj.weight.data_ptr()))
+    train(model, optimizer, "llama")
+    assert set(addresses) == {shards.local(layer.mlp.up_proj.weight).data_ptr()}
+    # Shards that take the place of the first ones are still what is computed with.
+    other = boosted("fsdp", tiny(seed=1))[1]
+    model.load_state_dict(other.state_dict(), assign=True)
+    assert torch.equal(logits_of(model), logits_of(other))
+
+
+def test_one_rank_computes_on_its_shards_and_not_on_copies():
+    run_ranks(1, on_one_rank)
