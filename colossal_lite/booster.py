@@ -72,7 +72,7 @@ class Booster:
         activation_checkpointing: Recompute each block during backward instead of keeping its activations.
         fused_loss: A causal language model that is given `labels` returns its loss and no logits.
         compile: Run each block through torch.compile.
-        fast_paths: False leaves LoRA layers, attention, norms and FSDP's collectives to their own libraries.
+        fast_paths: False leaves LoRA layers, attention, norms, MLPs and FSDP's collectives to their own libraries.
     """
 
     def __init__(

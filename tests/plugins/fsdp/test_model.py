@@ -84,7 +84,7 @@ def test_fsdp_forgets_a_pass_that_failed_or_had_no_backward():
 
 
 def on_one_rank():
-    booster, model, optimizer = boosted("fsdp", tiny())
+    _, model, optimizer = boosted("fsdp", tiny())
     layer, addresses = model.model.layers[0], []
     layer.mlp.register_forward_hook(lambda mlp, *_: addresses.append(mlp.up_proj.weight.data_ptr()))
     train(model, optimizer, "llama")
