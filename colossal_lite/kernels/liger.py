@@ -34,7 +34,8 @@ def gate_backward(gates: Tensor, values: Tensor, grad: Tensor, activation: str) 
 def cross_entropy(logits: Tensor, labels: Tensor, cap: float | None, factor: float | None) -> Tensor:
     """Each row's loss. Given a `factor`, the logits become their gradient times that."""
     rows, vocabulary = logits.shape
-    losses = logits.new_empty(rows, dtype=torch.float32)
+    # For torch's check of the labels: the kernel would write outside its row.
+    losses = logits.gather(1, labels[:, None]).view(rows).float()
     unused = dict.fromkeys(("weight_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr"))
     zeros = dict.fromkeys(("token_accuracy_stride", "predicted_tokens_stride", "weight_sum", "label_smoothing"), 0)
     off = dict.fromkeys(("RETURN_Z_LOSS", "RETURN_TOKEN_ACCURACY", "RETURN_PREDICTED_TOKENS", "HAS_WEIGHT"), False)

@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 from colossal_lite import Booster
-from colossal_lite.kernels import checked, cross_entropy, gated, rms_norm, rotary, varlen_attention
+from colossal_lite.kernels import checked, cross_entropy, gated, liger, rms_norm, rotary, varlen_attention
 from colossal_lite.quantization.formats import WeightFormat
 from tests.models import (
     assert_close,
@@ -86,6 +86,11 @@ def signed_weights():
 
 def test_losses_under_signed_weights_of_which_the_first_is_zero(kernels_used_by):
     assert "cross-entropy" in kernels_used_by(signed_weights)
+
+
+def test_a_label_outside_the_vocabulary_never_reaches_the_kernel():
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        liger.cross_entropy(torch.zeros(2, 5), torch.tensor([1, 5]), None, 1.0)
 
 
 def same_gradients(build, batch, bound=1e-4, **options):
