@@ -51,6 +51,19 @@ def may_write_to_outputs() -> bool:
     return not torch.compiler.is_compiling()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(grad: Tensor) -> bool:
+    """By `is_grads_batched` or `vmap`, under which little may be done in place."""
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
@@ -163,6 +176,10 @@ def forget_forward(ddp: DistributedDataParallel) -> None:
     ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
 
 
+def all_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
 def collective_count(group: Any) -> int:
     """How many this rank has started in `group`. gloo counts sends and receives too, and some backends nothing."""
     try:
@@ -206,10 +223,16 @@ class ShardedParameter:
             record.sharded_state = state
 
     def gather_as(self, dtype: torch.dtype) -> None:
-        """From its next gather on, which makes a new gathered parameter. FSDP must have started."""
-        self._record.param_dtype = None if dtype == self.sharded.dtype else dtype
-        self._record.all_gather_outputs = []
-        vars(self._record).pop("_unsharded_param", None)
+        """From its next gather on, which makes a new gathered parameter."""
+        record = self._record
+        record.param_dtype = None if dtype == self.sharded.dtype else dtype
+        # FSDP would take the dtype from its policy again at each `unshard()`.
+        record.init_dtype_attrs = functools.partial(_keep_dtype, record, record.param_dtype)
+        _forget_gathered(record)
+
+    def keep_gradient_wide(self) -> None:
+        record = self._record
+        record.init_unsharded_param = functools.partial(_with_wide_gradient, record, record.init_unsharded_param)
 
     def drop_sum(self) -> None:
         self._record.unsharded_accumulated_grad = None
@@ -221,6 +244,16 @@ class ShardedParameter:
         if sums_apart and record.unsharded_accumulated_grad is None:
             zeros = torch.zeros(self.sharded.shape, dtype=record.reduce_dtype, device=record.device)
             record.unsharded_accumulated_grad = zeros
+
+
+def _keep_dtype(record: Any, dtype: torch.dtype | None, policy: Any) -> None:
+    type(record).init_dtype_attrs(record, policy)
+    record.param_dtype = dtype
+
+
+def _forget_gathered(record: Any) -> None:
+    record.all_gather_outputs = []
+    vars(record).pop("_unsharded_param", None)
 
 
 def sharded_parameters(unit: nn.Module) -> list[ShardedParameter]:
@@ -255,8 +288,8 @@ def collectives_of(unit: nn.Module) -> tuple[Any, Any]:
 
 def keep_gradients_wide(unit: nn.Module, parameters: list[ShardedParameter]) -> None:
     """Their gradients have their shards' dtype, whichever they are gathered in."""
-    for record in (parameter._record for parameter in parameters):
-        record.init_unsharded_param = functools.partial(_with_wide_gradient, record, record.init_unsharded_param)
+    for parameter in parameters:
+        parameter.keep_gradient_wide()
     # Its own zeros have the gathered dtype. Before 2.13, `finish_sharding` has seen to this.
     for group in _parameter_groups(unit) if _FSDP_IS_RECENT else ():
         group.post_backward = functools.partial(_reduce_with_zeros, group, group.post_backward)
@@ -279,6 +312,11 @@ def gather_in_place(root: nn.Module) -> None:
 def _shard_as_output(record: Any, init_all_gather_outputs: Callable[..., None], *args: Any) -> None:
     shard = record._sharded_param_data
     is_as_stored = record.param_dtype is None and not record.offload_to_cpu and type(shard) is Tensor
+    # After `load_state_dict(assign=True)` the earlier shard is the user's, and mustn't be copied into.
+    if getattr(record, "output_is_shard", False) and shard.data_ptr() not in map(
+        Tensor.data_ptr, record.all_gather_outputs
+    ):
+        _forget_gathered(record)
     if not record.all_gather_outputs:
         record.output_is_shard = is_as_stored and shard.untyped_storage().nbytes() == shard.nbytes
         record.all_gather_outputs = [shard.data] * record.output_is_shard

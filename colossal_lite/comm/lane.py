@@ -132,7 +132,7 @@ class Lane:
 
     def batches(self, rows: int) -> list[slice]:
         """Of rows to compute on at once. On a GPU all, so that more ranks don't mean more launches."""
-        return [slice(at, at + 1) for at in range(rows)] if self.row_by_row else [slice(0, rows)]
+        return [slice(at, at + 1) for at in range(rows)] if self.row_by_row or not rows else [slice(0, rows)]
 
     def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> list[Any]:
         """Both have a row for each peer."""

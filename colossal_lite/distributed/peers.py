@@ -190,6 +190,10 @@ class Peers:
         return False
 
 
+def side_groups() -> set[dist.ProcessGroup]:
+    return {group for channels in _side_groups.values() for group in channels.values()}
+
+
 def timeout_of(group: Any) -> timedelta:
     return group.get_group_store().timeout
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import xxhash
 
-from .._compat import collective_count
+from .._compat import all_groups, collective_count
 from .meetings import meet
-from .peers import Peers
+from .peers import Peers, side_groups
 
 END, FAILED = "end", "failed"
 # After each departure, a pass has to repeat itself twice as often before it is trusted again.
@@ -35,9 +35,9 @@ class Script:
         peers: Peers,
         replay: Callable[[Any], None] | None = None,
         on_split: Callable[[list[Any]], None] = lambda _: None,
-        groups: Sequence[Any] = (),
+        unwatched_group: Any = None,
     ) -> None:
-        self._peers, self._replay, self._on_split, self._groups = peers, replay, on_split, groups
+        self._peers, self._replay, self._on_split, self._unwatched = peers, replay, on_split, unwatched_group
         self._learnt: dict[Hashable, tuple[list[Any], int]] = {}
         self._departures = Counter[Hashable]()
         self._kinds: Sequence[Hashable] = ()
@@ -156,4 +156,4 @@ class Script:
         return len({message >> 1 for message in messages}) == 1, any(message & 1 for message in messages)
 
     def _collective_count(self) -> int:
-        return sum(map(collective_count, self._groups))
+        return sum(collective_count(group) for group in set(all_groups()) - side_groups() - {self._unwatched})

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import graph_is_kept
+from .._compat import graph_is_kept, is_batched
 from . import liger
 from .checked import CheckedKernel, Noise
 from .rerun import gradients_by_rerun
@@ -39,7 +39,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or is_batched(grad):
             ctx.is_read_later = True
             activate = ACTIVATIONS[ctx.activation]
             return *gradients_by_rerun(lambda a, b: activate(a) * b, ctx.saved_tensors, None, grad), None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import foreach_copy_
+from .._compat import foreach_copy_, is_batched
 from . import liger
 from .checked import CheckedKernel, Noise
 
@@ -32,6 +32,8 @@ class _Rotary(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         halves_agree, backward = ctx.options
+        if any(map(is_batched, grads)):
+            return *(_rotate_out_of_place(grad, *ctx.saved_tensors, not backward) for grad in grads), *[None] * 4
         return *_Rotary.apply(*grads, *ctx.saved_tensors, halves_agree, not backward), None, None, None, None
 
 
@@ -55,6 +57,14 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
         return output.to(tensor.dtype)
 
     return rotated(query), rotated(key)
+
+
+def _rotate_out_of_place(tensor: Tensor, *others: Any) -> Tensor:
+    (cos, sin, backward), half = others, others[0].shape[2] // 2
+    first, second, rest = tensor.split([half, half, tensor.shape[3] - 2 * half], -1)
+    (first_cos, second_cos), (upper, lower) = cos[:, None].chunk(2, -1), sin[:, None].chunk(2, -1)
+    upper, lower = (-lower, -upper) if backward else (upper, lower)
+    return torch.cat([first * first_cos - second * upper, second * second_cos + first * lower, rest], -1)
 
 
 def _rotate_fused(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, ...]:

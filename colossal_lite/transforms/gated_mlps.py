@@ -14,7 +14,7 @@ from ..kernels.gated import ACTIVATIONS, gated
 from ..quantization.layers import QuantizedLinear
 from .context import Context
 from .fused_lora import is_lora_linear
-from .patching import patch, runs_own_forward
+from .patching import HookCheck, patch, runs_own_forward
 from .structure import is_plain_tensor
 
 
@@ -75,7 +75,7 @@ def apply(mlp: Any, _: Context) -> str | None:
         return "its gate or its values don't come from linear layers"
     if (activation := _activation_name(modules[3])) is None:
         return "its activation is neither SiLU nor GELU's tanh form"
-    patch(mlp, "forward", _call_fused, mlp, parts, modules, activation)
+    patch(mlp, "forward", _FusedMLP(mlp, dict(zip(parts, modules, strict=True)), activation))
     return None
 
 
@@ -95,17 +95,21 @@ def _activation_name(module: Any) -> str | None:
     return None
 
 
-def _call_fused(
-    mlp: Any, parts: _Parts, modules: Any, activation: str, forward: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(args[0]) or not args[0].numel():
-        return forward(*args, **kwargs)
-    gate, up, down, module = modules
-    is_unchanged = all(getattr(mlp, name) is part for name, part in zip(parts, modules, strict=True))
-    # A hook may hold on to an output, which backward writes over.
-    if not is_unchanged or has_hooks(*gate.modules(), *up.modules(), module) or has_global_hooks():
-        return forward(*args)
-    gates: Tensor = gate(*args)
-    values: Tensor = up(*args)
-    is_alike = (gates.shape, gates.dtype) == (values.shape, values.dtype)
-    return down(gated(gates, values, activation) if is_alike else module(gates) * values)
+class _FusedMLP:
+    def __init__(self, mlp: nn.Module, parts: dict[str, Any], activation: str) -> None:
+        self.mlp, self.parts, self.activation, self.is_hooked = mlp, parts, activation, HookCheck()
+
+    def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kwargs or len(args) != 1 or not is_plain_tensor(args[0]):
+            return forward(*args, **kwargs)
+        gate, up, down, activate = self.parts.values()
+        is_unchanged = all(getattr(self.mlp, name) is part for name, part in self.parts.items())
+        # A hook may hold on to an output, which backward writes over.
+        if not is_unchanged or self.is_hooked(
+            has_hooks(*gate.modules(), *up.modules(), activate) or has_global_hooks()
+        ):
+            return forward(*args)
+        gates: Tensor = gate(*args)
+        values: Tensor = up(*args)
+        is_alike = (gates.shape, gates.dtype) == (values.shape, values.dtype) and gates.numel() > 0
+        return down(gated(gates, values, self.activation) if is_alike else activate(gates) * values)

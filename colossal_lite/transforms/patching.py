@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compat import slots
+from .._compat import is_in_backward, slots
 
 
 class Patch:
@@ -118,6 +118,19 @@ def _rebuilt(function: Any, wrappers: dict[str, Callable[..., Any]]) -> Any:
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, tuple(cells))
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+class HookCheck:
+    """Whether hooks stand in a fast path's way. A recomputation gets the answer that its forward got."""
+
+    in_forward: bool | None = None
+
+    def __call__(self, has_hooks: bool) -> bool:
+        if is_in_backward():
+            return has_hooks if self.in_forward is None else self.in_forward
+        if torch.is_grad_enabled():
+            self.in_forward = has_hooks
+        return has_hooks
 
 
 def keep_patches(model: nn.Module, change: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

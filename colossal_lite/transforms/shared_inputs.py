@@ -20,7 +20,7 @@ from .._compat import has_hooks, slots, write_count
 from ..kernels.linear import autocast_dtype
 from .context import Context
 from .fused_lora import describe_call, is_lora_linear, run_calls
-from .patching import patch, patches, runs_own_forward
+from .patching import HookCheck, patch, patches, runs_own_forward
 from .structure import is_plain_tensor
 
 # While a parent runs: for each layer that has run ahead, its input, the circumstances and its output.
@@ -34,8 +34,9 @@ def find(model: nn.Module) -> list[nn.Module]:
 
 def apply(parent: nn.Module, _: Context) -> None:
     for group in _groups(parent):
+        is_hooked = HookCheck()
         for layer in group:
-            patch(layer, "forward", _call_member, layer, group)
+            patch(layer, "forward", _call_member, layer, group, is_hooked)
     patch(parent, "forward", _call_parent)
 
 
@@ -79,7 +80,9 @@ def _call_parent(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         _ahead.reset(token)
 
 
-def _call_member(layer: nn.Module, group: list[nn.Module], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_member(
+    layer: nn.Module, group: list[nn.Module], is_hooked: HookCheck, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if torch.compiler.is_compiling() or (ahead := _ahead.get()) is None or kwargs or len(args) != 1:
         return forward(*args, **kwargs)
     (x,) = args
@@ -87,7 +90,8 @@ def _call_member(layer: nn.Module, group: list[nn.Module], forward: Any, /, *arg
     if not is_plain_tensor(x) or x.is_inference() or x.dtype == torch.float64:
         return forward(x)
     circumstances = write_count(x), torch.is_grad_enabled(), autocast_dtype(x.device)
-    if layer not in ahead and (calls := _calls_to_share(group, x)):
+    # A hook may change a weight, or gather it as FSDP's does.
+    if layer not in ahead and not is_hooked(has_hooks(*group)) and (calls := _calls_to_share(group, x)):
         outputs = run_calls(calls, x)
         ahead.update({member: (x, circumstances, output) for member, output in zip(group, outputs, strict=True)})
     given, then, output = ahead.pop(layer, (None, None, None))
@@ -95,9 +99,9 @@ def _call_member(layer: nn.Module, group: list[nn.Module], forward: Any, /, *arg
 
 
 def _calls_to_share(group: list[nn.Module], x: Tensor) -> Any:
-    # A hook may change a weight, or gather it as FSDP's does. So may whatever has been put around our patch.
+    # What has been put around our patch may do as a hook does.
     outermost = (next(patches(layer.forward), None) for layer in group)
-    if has_hooks(*group) or not all(found and found.wrapper.func is _call_member for found in outermost):
+    if not all(found and found.wrapper.func is _call_member for found in outermost):
         return None
     calls: list[Any] = [describe_call(layer, x) for layer in group]
     if None in calls or any(call.dropout is not None for call in calls):

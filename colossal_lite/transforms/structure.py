@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat import is_in_forward_ad
+
 
 def is_instance(value: object, library: str, class_name: str) -> bool:
     """`isinstance`, without importing a library that nobody has imported."""
@@ -14,7 +16,9 @@ def is_instance(value: object, library: str, class_name: str) -> bool:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """torch.func wraps its tensors, and takes no autograd function like ours."""
+    """torch.func, which wraps its tensors, takes no autograd function like ours. Nor do forward AD and the tracer."""
+    if is_in_forward_ad() or torch.jit.is_tracing():
+        return False
     return isinstance(value, Tensor) and not value.is_nested and torch.func.debug_unwrap(value) is value
 
 

@@ -206,4 +206,4 @@ def launches_of_fp8(ranks):
 
 def test_fp8_launches_dont_grow_with_the_ranks():
     few, many = (run_unlaunched(1, launches_of_fp8, ranks)[0] for ranks in (2, 64))
-    assert few <= many <= 1.1 * few
+    assert run_unlaunched(1, launches_of_fp8, 1)[0] < few <= many <= 1.1 * few

@@ -4,11 +4,13 @@ import copy
 import inspect
 import pickle
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
 from peft import get_peft_model
+from torch.autograd import forward_ad
 
 from colossal_lite import Booster
 from tests.models import (
@@ -26,7 +28,7 @@ from tests.models import (
     train,
     weights,
 )
-from tests.ranks import run_ranks
+from tests.ranks import relative_error, run_ranks
 
 EVERYTHING = {"mixed_precision": "bf16", "fused_loss": True, "activation_checkpointing": True}
 
@@ -127,3 +129,31 @@ def test_a_merged_base_takes_a_second_adapter():
     expected = loss_of(first, batch)
     second = booster.boost(booster.enable_lora(first.unwrap().merge_and_unload(), lora_config=lora()))[0]
     torch.testing.assert_close(loss_of(second, batch), expected)
+
+
+@pytest.mark.parametrize("is_in_forward", [True, False])
+@pytest.mark.parametrize("path", ["self_attn.q_proj", "mlp.up_proj"])
+def test_a_hook_that_only_one_pass_has_doesnt_upset_recomputation(path, is_in_forward):
+    model = Booster(**EVERYTHING).boost(tiny())[0]
+    loss_of(model, global_batch("llama", 0)).backward()
+    expected, layer = gradients(model), model.model.layers[0].get_submodule(path)
+    model.zero_grad()
+    with layer.register_forward_hook(lambda *_: None) if is_in_forward else nullcontext():
+        loss = loss_of(model, global_batch("llama", 0))
+    with nullcontext() if is_in_forward else layer.register_forward_hook(lambda *_: None):
+        loss.backward()
+    assert_close(gradients(model), expected, 0.01)
+
+
+def test_batched_gradients_forward_ad_and_tracing_work_as_without_us():
+    results = []
+    for boost in (lambda model: Booster().boost(model)[0], lambda model: model):
+        model = boost(tiny(attn_implementation="eager", initializer_range=0.2))
+        x, direction = torch.randn(2, 1, 3, 64)
+        logits = model(inputs_embeds=x.requires_grad_()).logits
+        (rows,) = torch.autograd.grad(logits, x, torch.randn(2, *logits.shape), is_grads_batched=True)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(model(inputs_embeds=forward_ad.make_dual(x, direction)).logits).tangent
+        assert "PythonOp" not in str(torch.jit.trace(model.model.layers[0].mlp, x).inlined_graph)
+        results.append(torch.cat([rows.flatten(), tangent.flatten()]))
+    assert relative_error(*results) < 1e-5

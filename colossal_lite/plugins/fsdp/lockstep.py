@@ -19,6 +19,7 @@ from ...distributed.meetings import UNEVEN_CALLS, SplitError, meet
 from ...distributed.mesh import Mesh
 from ...distributed.script import FAILED, Script
 from .collectives import CuedCollectives
+from .narrow_gathers import NarrowGathers
 
 _PASS_DONE, _EPOCH_DONE = -1, -2
 # What a unit is entered for. The last is a backward under no_sync.
@@ -41,6 +42,7 @@ class Lockstep:
         # A plugin may outlive its models.
         self._units: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._collectives: WeakValueDictionary[int, CuedCollectives] = WeakValueDictionary()
+        self._narrow_gathers: WeakValueDictionary[int, NarrowGathers] = WeakValueDictionary()
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         # For the units whose collectives are cues: the index of their model's root.
         self._roots: dict[int, int] = {}
@@ -54,14 +56,17 @@ class Lockstep:
         self._count += 1
         return self._count - 1
 
-    def allow_scripts(self, indexes: list[int], fp8: FP8State | None) -> None:
+    def speed_up(self, indexes: list[int], fp8: FP8State | None, narrow_gathers: NarrowGathers | None) -> None:
         """For the units of one model, its root first, once they have their collectives."""
+        if narrow_gathers is not None:
+            self._narrow_gathers.update(dict.fromkeys(indexes, narrow_gathers))
         # With nothing to gather, FSDP gives no cue before its all-reduce.
         if self._mesh.size("shard") == 1:
             return
         if not self._roots:
-            groups = [self._mesh.whole_group, self._mesh.group("shard")]
-            self.script = Script(self._peers, self._replay, self._on_split, groups)
+            # FSDP's all-reduce between replicas follows a cue, and is played out with it.
+            replicas = self._mesh.group("replicate") if self._mesh.size("replicate") > 1 else None
+            self.script = Script(self._peers, self._replay, self._on_split, replicas)
         self._roots |= dict.fromkeys(indexes, indexes[0])
         for index in (index for index in indexes if sharded_parameters(self._units[index])):
             self._collectives[index] = CuedCollectives(self._units[index], index, self.script, fp8)
@@ -117,6 +122,9 @@ class Lockstep:
             raise SplitError(self._describe_split([message // _FLAGS for message in messages]))
         for index in sorted({request // _FLAGS for request in requests if request & _NEEDS_GATHER}):
             unit = self._units[index]
+            # This rank may not have entered the model yet.
+            if index in self._narrow_gathers:
+                self._narrow_gathers[index].follow_precision()
             keep = is_gathered(unit) or index == own // _FLAGS
             unit.reshard()
             gather(unit)

@@ -79,8 +79,8 @@ class FSDPModel(DataParallelModel):
 
     def _speed_up(self, rounded_layers: set[nn.Module], precision: Precision | None) -> None:
         """Once the units have their collectives."""
-        self._lockstep.allow_scripts(self._indexes, self.fp8_state)
         self._narrow_gathers = None if precision is None else NarrowGathers(self._units, rounded_layers, precision)
+        self._lockstep.speed_up(self._indexes, self.fp8_state, self._narrow_gathers)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         _refuse_copy(memo)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..._compat import ShardedParameter, has_hooks, keep_gradients_wide, sharded_parameters, start_as_root, tree_leaves
+from ..._compat import ShardedParameter, has_hooks, keep_gradients_wide, sharded_parameters, tree_leaves
 from ...interface.precision import Precision
 from ...transforms.patching import runs_own_forward
 from ...transforms.stand_in import try_on_stand_in
@@ -74,7 +74,7 @@ class NarrowGathers:
     """Not the root's: it stays gathered after forward, when a user's own loss may read the head."""
 
     def __init__(self, units: Sequence[Any], layers: set[nn.Module], precision: Precision) -> None:
-        (self._root, *self._blocks), self._precision, self._dtype = units, precision, torch.float32
+        self._blocks, self._precision, self._dtype = units[1:], precision, torch.float32
         self._records: list[ShardedParameter] = []
         for block in self._blocks:
             matrices = (record for record in sharded_parameters(block) if record.slot[1] == "weight")
@@ -83,10 +83,9 @@ class NarrowGathers:
                 self._records += own
 
     def follow_precision(self) -> None:
-        """Before a pass. A resumed run may go back to the dtype that it began in."""
+        """Before a gather. A resumed run may go back to the dtype that it began in."""
         if self._records and self._dtype != self._precision.dtype:
             self._dtype = self._precision.dtype
-            start_as_root(self._root)
             for block in self._blocks:
                 block.reshard()
             for record in self._records:

@@ -90,9 +90,11 @@ def on_one_rank():
     train(model, optimizer, "llama")
     assert set(addresses) == {shards.local(layer.mlp.up_proj.weight).data_ptr()}
     # Shards that take the place of the first ones are still what is computed with.
-    other = boosted("fsdp", tiny(seed=1))[1]
+    other, own, expected = boosted("fsdp", tiny(seed=1))[1], model.state_dict(), logits_of(model)
     model.load_state_dict(other.state_dict(), assign=True)
     assert torch.equal(logits_of(model), logits_of(other))
+    model.load_state_dict(own, assign=True)
+    assert torch.equal(logits_of(model), expected)
 
 
 def test_one_rank_computes_on_its_shards_and_not_on_copies():

@@ -11,6 +11,7 @@ from colossal_lite.plugins.fsdp import plugin
 from colossal_lite.plugins.fsdp.narrow_gathers import layers_that_autocast_rounds
 from tests.models import (
     DECODER,
+    PROMPT,
     assert_identical,
     boosted,
     global_batch,
@@ -62,8 +63,19 @@ def changing_precision(booster, model, optimizer):
     return weights(model)
 
 
+def evaluating_and_generating(booster, model, optimizer):
+    """In the first loop, one rank only helps the other."""
+    for _ in range(2):
+        with torch.inference_mode():
+            for ids in booster.plugin.prepare_dataloader(PROMPT[:1], 1, evaluation=True):
+                model(ids)
+        booster.generate(model, PROMPT.tolist(), max_new_tokens=2)
+        train(model, optimizer, "llama", [0])
+    return weights(model)
+
+
 def every_scenario():
-    for scenario in (skipping_a_layer, changing_precision):
+    for scenario in (skipping_a_layer, changing_precision, evaluating_and_generating):
         with_and_without(scenario, mixed_precision="bf16")
     with_and_without(accumulating, mixed_precision="fp16", activation_checkpointing=True, fused_loss=True)
     with_and_without(accumulating, mixed_precision="bf16", plugin_options={"cpu_offload": True})

@@ -83,7 +83,7 @@ class Routed(nn.Module):
             elif stop == "cut":
                 hidden = hidden.detach()
             elif stop == "sum":
-                dist.all_reduce(torch.ones(1))
+                dist.all_reduce(torch.ones(1), group=self.group)
             else:
                 hidden = self.blocks[stop](hidden).tanh()
         return self.head(hidden)
@@ -207,16 +207,18 @@ def test_in_a_loop_of_ones_own_a_departure_is_an_error_in_training_and_works_in_
     run_ranks(2, in_a_loop_of_ones_own)
 
 
-def with_a_collective_of_its_own():
-    _, step = routed()
+def with_a_collective_of_its_own(on_own_group):
+    model, step = routed()
+    model.unwrap().group = dist.new_group() if on_own_group else None
     routes = [(0, 1, "sum", 2)] * len(ITEMS)
     assert min(host_collectives(lambda: step(*routes)) for _ in range(3)) > 20
     with pytest.raises(RuntimeError, match=BRANCHES):
         step((0, 1 + dist.get_rank(), "sum", 2))
 
 
-def test_a_pass_with_collectives_that_cant_be_played_out_stays_in_lockstep():
-    run_ranks(2, with_a_collective_of_its_own)
+@pytest.mark.parametrize("on_own_group", [False, True])
+def test_a_pass_with_collectives_that_cant_be_played_out_stays_in_lockstep(on_own_group):
+    run_ranks(2, with_a_collective_of_its_own, on_own_group)
 
 
 def with_an_unused_parameter():
