@@ -309,7 +309,7 @@ def gather_in_place(root: nn.Module) -> None:
         record.free_unsharded_param = functools.partial(_free_unless_shard, record, record.free_unsharded_param)
 
 
-def _shard_as_output(record: Any, init_all_gather_outputs: Callable[..., None], *args: Any) -> None:
+def _shard_as_output(record: Any, init_all_gather_outputs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     shard = record._sharded_param_data
     is_as_stored = record.param_dtype is None and not record.offload_to_cpu and type(shard) is Tensor
     # After `load_state_dict(assign=True)` the earlier shard is the user's, and mustn't be copied into.
@@ -320,7 +320,7 @@ def _shard_as_output(record: Any, init_all_gather_outputs: Callable[..., None], 
     if not record.all_gather_outputs:
         record.output_is_shard = is_as_stored and shard.untyped_storage().nbytes() == shard.nbytes
         record.all_gather_outputs = [shard.data] * record.output_is_shard
-    init_all_gather_outputs(*args)
+    init_all_gather_outputs(*args, **kwargs)
 
 
 def _free_unless_shard(record: Any, free_unsharded_param: Callable[[], None]) -> None:

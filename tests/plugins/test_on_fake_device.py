@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from colossal_lite import Booster
+from colossal_lite._compat import VARLEN_TAKES_GROUPS
 from colossal_lite.distributed import shards
 from colossal_lite.kernels import checked
 from colossal_lite.optim import AdamW8bit
@@ -186,11 +187,12 @@ def counts_of_a_step(plugin, layers):
 
 
 @pytest.mark.skipif(not checked.is_installed("liger_kernel"), reason="needs the gpu extra")
-@pytest.mark.parametrize(("plugin", "most_a_layer"), [("fsdp-qlora", 98), ("fsdp", 59)])
+@pytest.mark.parametrize(("plugin", "most_a_layer"), [("fsdp-qlora", 95), ("fsdp", 55)])
 def test_a_step_launches_little_for_each_layer_and_nothing_for_each_sample_and_reads_nothing(plugin, most_a_layer):
     shallow, deep = (run_unlaunched(1, counts_of_a_step, plugin, layers)[0] for layers in (2, 3))
     assert {counts[1:] for counts in shallow + deep} == {(3, 0)}
-    assert deep[1] == deep[2] and deep[2][0] - shallow[2][0] <= most_a_layer
+    repeating_keys = 0 if VARLEN_TAKES_GROUPS else 4
+    assert deep[1] == deep[2] and deep[2][0] - shallow[2][0] <= most_a_layer + repeating_keys
 
 
 def launches_of_fp8(ranks):

@@ -25,7 +25,8 @@ def test_it_is_built_once_if_it_is_read_and_else_never(reads_it):
     model(**row)  # The first call also tries the stand-in.
     for layer in (*stock.model.layers, *model.model.layers) if reads_it else ():
         layer.register_forward_pre_hook(hiding_the_third_token, with_kwargs=True)
-    with mock.patch.object(masking_utils, "sdpa_mask", wraps=masking_utils.sdpa_mask) as build:
+    first_step = masking_utils.find_packed_sequence_indices
+    with mock.patch.object(masking_utils, first_step.__name__, wraps=first_step) as build:
         logits = model(**row).logits
     assert build.call_count == reads_it and relative_error(logits, stock(**row).logits) < 1e-5
 
