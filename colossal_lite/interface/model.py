@@ -1,4 +1,4 @@
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -76,9 +76,9 @@ class ModelWrapper(NamedByType):
         """Whether the next one may wait for other ranks."""
         return True
 
-    def _script(self, peers: Peers) -> tuple[Script, int]:
-        """What lets a rank that fails within a step release the others, and this model's number in it."""
-        return Script(peers), 0
+    def _script(self, peers: Peers) -> tuple[Script, Hashable]:
+        """What lets a rank that fails within a step release the others, and what tells this model's passes apart in it."""
+        return Script(peers), None
 
     def _abandon_pass(self) -> None:
         """Forgets a forward pass that will have no backward, and that other ranks may have left earlier."""

@@ -56,14 +56,14 @@ class StepRunner:
         backward: Callable[[Tensor], None],
         no_sync: Callable[[], AbstractContextManager[Any]],
     ) -> Tensor:
-        step, micro_batches = self._deal("forward_backward", given, micro_tokens, loss_fn is None)
+        (script, state), may_defer = self._model._script(self._peers), self._model._may_defer_reduction()
+        step, micro_batches = self._deal("forward_backward", given, micro_tokens, loss_fn is None, state, may_defer)
         label_count = sum(sample.label_count for item in step for sample in item.samples)
         further = next((name for name in _FURTHER_LOSSES if getattr(self._config, name, None)), None)
         if further and loss_fn is not None:
             warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
         total, has_gradient = torch.zeros((), dtype=torch.float64, device=self._device), False
-        (script, number), may_defer = self._model._script(self._peers), self._model._may_defer_reduction()
-        kinds = [(number, len(batch.rows), may_defer and batch is not micro_batches[-1]) for batch in micro_batches]
+        kinds = [(state, len(batch.rows), may_defer and batch is not micro_batches[-1]) for batch in micro_batches]
         with (
             self._model._running_step(),
             self._undone_on_failure(),

@@ -1,7 +1,7 @@
 """The wrapper of a model that FSDP2 has sharded."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
@@ -113,8 +113,8 @@ class FSDPModel(DataParallelModel):
     def _backward_communicates(self) -> bool:
         return not self._is_whole
 
-    def _script(self, peers: Peers) -> tuple[Script, int]:
-        return self._lockstep.script, self._root_index
+    def _script(self, peers: Peers) -> tuple[Script, Hashable]:
+        return self._lockstep.script, (self._root_index, self._syncing)
 
     def _abandon_pass(self) -> None:
         forget_pass(self.module)

@@ -221,6 +221,26 @@ def test_a_pass_with_collectives_that_cant_be_played_out_stays_in_lockstep(on_ow
     run_ranks(2, with_a_collective_of_its_own, on_own_group)
 
 
+def with_two_models_and_no_sync():
+    booster, first, first_optimizer = boosted("fsdp", Routed())
+    second = Routed()
+    pairs = [(first, first_optimizer), booster.boost(second, sgd(second))[:2]]
+
+    def accumulate(model, optimizer):
+        with booster.no_sync(model):
+            booster.forward_backward(model, ITEMS[:4], optimizer)
+        booster.forward_backward(model, ITEMS[4:8], optimizer)
+
+    counts = [host_collectives(lambda pair=pair: accumulate(*pair)) for pair in pairs * 2]
+    assert counts[2:] == [5, 5]
+    with pytest.raises(ValueError, match="same items and options"):
+        accumulate(*pairs[dist.get_rank()])
+
+
+def test_each_model_has_its_own_scripts_and_the_ranks_must_mean_the_same_one():
+    run_ranks(2, with_two_models_and_no_sync)
+
+
 def with_an_unused_parameter():
     fsdp_model._SMALL_GRADIENT_BYTES = 0
     model = decoder()
