@@ -77,7 +77,7 @@ class ModelWrapper(NamedByType):
         return True
 
     def _script(self, peers: Peers) -> tuple[Script, Hashable]:
-        """What lets a rank that fails within a step release the others, and what tells this model's passes apart in it."""
+        """What lets a rank that fails in a step release the others, and what sets this model's passes apart."""
         return Script(peers), None
 
     def _abandon_pass(self) -> None:
