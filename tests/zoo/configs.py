@@ -57,6 +57,8 @@ _SETTINGS = {
     "mamba": {"intermediate_size": 128},
     "mamba2": {"num_heads": 8},
     "qwen2": _WINDOWS | {"use_sliding_window": True, "sliding_window": 8},
+    # One head's output is nearly 0 before its norm. At 1e-6, a last-bit change moves stock gradients by 1e-3.
+    "qwen3_5_moe_text": {"rms_norm_eps": 1e-4},
     "zaya": {"num_experts_per_tok": 1},
 }
 
