@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from .._compat import slots
+from ..quantization import experts
 from ..quantization.convert import dense_linear
 from ..quantization.layers import QuantizedLinear
+from ..quantization.stacks import Stack
 from ..transforms.structure import is_instance
 
 
@@ -31,7 +33,7 @@ def copy_with(
         return substituted
     duplicate: Any = object.__new__(next(cls for cls in type(module).__mro__ if not issubclass(cls, FSDPModule)))
     for key, value in vars(module).items():
-        if key not in ("forward", "train"):
+        if key not in ("forward", "train") and not isinstance(value, Stack):
             is_container = isinstance(value, dict | list)
             vars(duplicate)[key] = (type(value)() if "hooks" in key else copy.copy(value)) if is_container else value
     # Not by eval(), which makes transformers look for kernels on the meta device.
@@ -53,6 +55,11 @@ def _plain_layer(layer: Any) -> nn.Module | None:
         weight = on_meta(layer.weight)
         bias = None if layer.bias is None else nn.Parameter(on_meta(layer.bias))
         return dense_linear(weight.T if layer.replaces_transposed else weight, bias)
+    if stacks := experts.own_quantized(layer):
+        plain = copy_with(layer, on_meta)
+        for name, stack in stacks.items():
+            experts.take_dense(plain, name, torch.empty(stack.shape, dtype=stack.weight_dtype, device="meta"))
+        return plain
     if is_instance(layer, "peft.tuners.tuners_utils", "BaseTunerLayer"):
         return skeleton(layer.base_layer)
     if is_instance(layer, "peft.utils.other", "AuxiliaryTrainingWrapper"):

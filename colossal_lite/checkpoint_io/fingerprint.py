@@ -13,11 +13,11 @@ from torch import Tensor
 from ..accelerator import get_accelerator
 from ..digest import partial_digest
 from ..distributed import shards
-from ..quantization.layers import QuantizedLinear
+from ..quantization.layers import QuantizedWeight
 from .gather import plain_values
 
 
-def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedLinear]) -> dict[str, dict[str, str]]:
+def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedWeight]) -> dict[str, dict[str, str]]:
     """`base` has a fingerprint of each tensor; `sources` has, for codes and scales, one of the weight they stand for.
 
     Every rank must call this, and all get the same answer.
@@ -38,8 +38,7 @@ def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedLinear]
         names = [f"{path}.{layer.codes_name}", f"{path}.{layer.scales_name}"]
         # Not so if they have been written to since.
         if [digests.get(name) for name in names] == made:
-            shape = (layer.out_features, layer.in_features)
-            sources |= dict.fromkeys(names, _fingerprint(origin.dtype, shape, weight))
+            sources |= dict.fromkeys(names, _fingerprint(origin.dtype, layer.shape, weight))
     return {"base": base, "sources": sources}
 
 

@@ -1,6 +1,7 @@
 """An adapter folded into its base, one layer at a time, as a folder that transformers opens."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 
 from .._compat import slots, unsaved_buffers
 from ..distributed.peers import Peers
+from ..quantization import experts
 from ..quantization.convert import dense_linear
-from ..quantization.layers import QuantizedLinear
+from ..quantization.layers import QuantizedLinear, QuantizedStack
 from .casting import check_dtype, frozen_dtype
 from .copies import copy_with, skeleton
 from .gather import Entry, entry_of, joined, mapped
@@ -47,17 +49,39 @@ class _Merger:
             yield from self.entries(active[0] if active else module.original_module, prefix)
         elif isinstance(module, TrainableTokensWrapper):
             yield from self.entries(module.token_adapter, prefix)
+        elif experts.holds_experts(_base_of(module)):
+            yield from self._expert_entries(module, prefix)
         elif isinstance(module, BaseTunerLayer | QuantizedLinear):
             for name, like in skeleton(module).state_dict(keep_vars=True).items():
                 yield prefix + name, self._merged_entry(module, name, like)
         else:
-            unsaved = unsaved_buffers(module)
-            for name, tensor in (*slots(module).parameters.items(), *slots(module).buffers.items()):
-                if tensor is not None and name not in unsaved:
-                    yield prefix + name, self._untouched.setdefault(tensor, entry_of(tensor, self._peers))
-            for name, child in slots(module).children.items():
-                if child is not None:
-                    yield from self.entries(child, f"{prefix}{name}.")
+            yield from self._plain_entries(module, prefix)
+
+    def _plain_entries(self, module: nn.Module, prefix: str) -> Iterator[tuple[str, Entry]]:
+        unsaved = unsaved_buffers(module)
+        for name, tensor in (*slots(module).parameters.items(), *slots(module).buffers.items()):
+            if tensor is not None and name not in unsaved:
+                yield prefix + name, self._untouched.setdefault(tensor, entry_of(tensor, self._peers))
+        for name, child in slots(module).children.items():
+            if child is not None and not isinstance(child, QuantizedStack):
+                yield from self.entries(child, f"{prefix}{name}.")
+
+    def _expert_entries(self, module: Any, prefix: str) -> Iterator[tuple[str, Entry]]:
+        """A stack is large, so each travels and is merged alone."""
+        base = _base_of(module)
+        wrappers = [m for m in module.modules() if isinstance(m, BaseTunerLayer) and m.get_base_layer() is base]
+        entries = dict(self._plain_entries(base, prefix))
+        for name, stack in experts.own_quantized(base).items():
+            codes = joined({at: entry_of(part, self._peers) for at, part in enumerate(stack.stored[:2])})
+            entries[prefix + name] = mapped(codes, partial(_decoded, stack), torch.empty(stack.shape, device="meta"))
+        for wrapper in wrappers:
+            if (name := getattr(wrapper, "parameter_name", None)) is None:
+                raise ValueError(self._refusal)
+            own = {p: entry_of(p, self._peers) for p in (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters())}
+            weight: Any = entries[prefix + name]
+            like = weight.like.to(_exact_dtype(weight.like))
+            entries[prefix + name] = mapped(joined(own | {name: weight}), partial(_merged_stack, wrapper), like)
+        yield from entries.items()
 
     def _merged_entry(self, layer: Any, name: str, like: Tensor) -> Entry:
         dtype = _exact_dtype(like) if isinstance(like, nn.Parameter) else like.dtype
@@ -78,6 +102,19 @@ def _exact_dtype(tensor: Tensor) -> torch.dtype:
 
 def _base_of(layer: Any) -> Any:
     return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
+
+
+def _decoded(stack: QuantizedStack, whole: dict[int, Tensor]) -> Tensor:
+    return stack.format.decode(whole[0], whole[1], torch.float32).view(stack.shape)
+
+
+@torch.no_grad()
+def _merged_stack(wrapper: Any, whole: dict[Any, Tensor]) -> Tensor:
+    name, holder = wrapper.parameter_name, nn.Module()
+    holder.register_parameter(name, nn.Parameter(whole[name].to(_exact_dtype(whole[name]), copy=True)))
+    merged = copy_with(wrapper, lambda p: whole[p].float(), lambda m: holder if m is wrapper.base_layer else None)
+    merged.merge()
+    return holder.get_parameter(name).detach()
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..distributed import shards
 from ..distributed.peers import Peers
 from ..quantization.convert import quantized_layers
-from ..quantization.layers import QuantizedLinear
+from ..quantization.layers import QuantizedWeight
 from ..transforms.structure import is_peft_model, is_pretrained_model
 from . import layout, nf4_tensors
 from .casting import cast, check_dtype, weight_dtypes
@@ -69,7 +69,7 @@ def load(state: ModelState, path: Path, strict: bool, peers: Peers) -> None:
     for content in as_held(content for _, content in layout.contents(source, checked_by=None)):
         for key, value in content.items():
             for target in targets.get(key, ()):
-                if isinstance(target, QuantizedLinear):
+                if isinstance(target, QuantizedWeight):
                     _quantize_into(target, value)
                 elif state.is_live(target):
                     _copy_into(state.values[target], value)
@@ -113,9 +113,8 @@ def _match(state: ModelState, shapes: dict[str, Any], strict: bool, source: Path
     expected: dict[str, Any] = {}
     filled = set()
     for name, layer in quantized_layers(state.model).items():
-        if (key := key_of(f"{name}.weight")) in shapes:
-            targets[key], shape = [layer], (layer.out_features, layer.in_features)
-            expected[key] = shape[::-1] if layer.replaces_transposed else shape
+        if (key := key_of(layer.dense_name(name))) in shapes:
+            targets[key], expected[key] = [layer], layer.shape[:: -1 if layer.replaces_transposed else 1]
             filled |= {f"{name}.{layer.codes_name}", f"{name}.{layer.scales_name}"}
     first_names = state.first_names()
     for name, value in state.values.items():
@@ -166,7 +165,7 @@ def _copy_into(tensor: Tensor, values: Tensor) -> None:
         shards.local(tensor).copy_(values[shards.local_region(tensor)])
 
 
-def _quantize_into(layer: QuantizedLinear, weight: Tensor) -> None:
+def _quantize_into(layer: QuantizedWeight, weight: Tensor) -> None:
     codes, scales, _ = layer.stored
     parts = layer.encode(weight.T if layer.replaces_transposed else weight, *shards.shard_groups(codes))
     for stored, part in zip((codes, scales), parts, strict=True):

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._compat import unsaved_buffers, write_count
 from ..distributed import shards
-from ..quantization.layers import QuantizedLinear
+from ..quantization.layers import QuantizedWeight
 from ..transforms.structure import is_pretrained_model
 
 
@@ -40,7 +40,7 @@ def initialize_meta_modules(model: nn.Module, initialize: Callable[[nn.Module], 
     for module in model.modules():
         before = dict(module.named_parameters(recurse=False))
         buffers = dict(module.named_buffers(recurse=False))
-        if isinstance(module, QuantizedLinear) or not any(t.is_meta for t in (before | buffers).values()):
+        if isinstance(module, QuantizedWeight) or not any(t.is_meta for t in (before | buffers).values()):
             continue
         initialize(module)
         # The usual to_empty() unties weights, and wipes the buffers that had values.

@@ -73,7 +73,7 @@ class Placement:
         encoded: dict[Any, Tensor] = {}
         for name, layer in quantized_layers(self._model).items():
             if layer.source is not None:
-                source, layer.source = self._from_rank_zero(f"{name}.weight", layer.source), None
+                source, layer.source = self._from_rank_zero(layer.dense_name(name), layer.source), None
                 if not source.is_meta:
                     parts = layer.encode(source, None if layer.stored.values in kept_whole else group)
                     encoded |= zip(layer.stored[:2], (part.to(storage) for part in parts), strict=True)
@@ -92,7 +92,7 @@ class Placement:
             return set()
         tensors: dict[str, Tensor] = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         layers = quantized_layers(self._model).items()
-        tensors |= {f"{name}.weight": layer.source for name, layer in layers if layer.source is not None}
+        tensors |= {layer.dense_name(name): layer.source for name, layer in layers if layer.source is not None}
         layout = {name: (tuple(t.shape), str(t.dtype), f"trainable={t.requires_grad}") for name, t in tensors.items()}
         layouts, samples = zip(*self._peers.gather((layout, {n: _sample(t) for n, t in tensors.items()})), strict=True)
         for rank, other in enumerate(layouts):

@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import experts
 from .config import BnbQuantizationConfig
 from .formats import WeightFormat, pack_nested_scales
-from .layers import Linear4bit, Linear8bit, QuantizedLinear
+from .layers import Linear4bit, Linear8bit, QuantizedLinear, QuantizedStack, QuantizedWeight
 
 _BLOCK_4BIT = 64
 # Below this share of the model, skipped convolutions and the like aren't worth a warning.
@@ -22,10 +23,9 @@ _NOTABLE_SHARE = 0.01
 
 
 def quantize_model(model: nn.Module, bnb_quantization_config: BnbQuantizationConfig) -> nn.Module:
-    """Quantizes the linear layers in place, except the output head and tied weights. Returns `model`."""
+    """Quantizes linear layers and experts in place, but no head, router or tied weight. Returns `model`."""
     check_config(model, bnb_quantization_config)
-    chosen = layers_holding(model, choose_weights(model, bnb_quantization_config))
-    replace_layers(model, chosen, bnb_quantization_config)
+    replace_weights(model, choose_weights(model, bnb_quantization_config), bnb_quantization_config)
     for layer in quantized_layers(model).values():
         layer.quantize_now()
     return model
@@ -48,8 +48,8 @@ def check_config(model: nn.Module, config: BnbQuantizationConfig) -> None:
         )
 
 
-def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedWeight]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedWeight)}
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -58,38 +58,47 @@ def is_transposed_linear(module: nn.Module) -> bool:
 
 def choose_weights(model: nn.Module, config: BnbQuantizationConfig) -> set[nn.Parameter]:
     """Weights and not layers, since peft may yet replace a layer with replicas that share its weight."""
-    modules = dict(model.named_modules())
+    modules, stacks = dict(model.named_modules()), experts.dense_stacks(model)
     for option in ("skip_modules", "keep_in_fp32_modules"):
         for wanted in getattr(config, option) or ():
-            if not any(is_named(name, [wanted]) for name in modules):
+            if not any(is_named(name, [wanted]) for name in (*modules, *stacks)):
                 warnings.warn(f"{option} names {wanted!r}, but the model has no such module.", stacklevel=3)
     skipped = [*(config.skip_modules or ()), *(config.keep_in_fp32_modules or ())]
     skipped += getattr(model, "_keep_in_fp32_modules", None) or ()
     uses = Counter(parameter for module in modules.values() for parameter in module.parameters(recurse=False))
     heads = _output_heads(model, guess=config.skip_modules is None)
-    return {
+    stacks = {name: stack for name, stack in stacks.items() if uses[stack] == 1 and not is_named(name, skipped)}
+    # Beside experts that are skipped they are quantized, as in the first release, whose runs go on that way.
+    routers = experts.routers_of(model, stacks)
+    return set(stacks.values()) | {
         module.get_parameter("weight")
         for name, module in modules.items()
         if name
         and (is_transposed_linear(module) or _is_plain_linear(module))
         and module not in heads
+        and module not in routers
         and uses[module.get_parameter("weight")] == 1
         and not is_named(name, skipped)
     }
 
 
-def layers_holding(model: nn.Module, weights: set[nn.Parameter]) -> set[nn.Module]:
-    return {module for module in model.modules() if not weights.isdisjoint(module.parameters(recurse=False))}
-
-
-def replace_layers(model: nn.Module, chosen: set[nn.Module], config: BnbQuantizationConfig) -> None:
-    """Swaps the `chosen` layers for quantized ones, which make their codes on first use."""
-    swap_modules(model, {layer: _quantized_version(layer, config) for layer in chosen})
+def replace_weights(
+    model: nn.Module, chosen: set[nn.Parameter], config: BnbQuantizationConfig, except_in: Container[nn.Module] = ()
+) -> None:
+    """Swaps the `chosen` weights for quantized ones, which make their codes on first use."""
+    layers = {}
+    for module in [module for module in model.modules() if module not in except_in]:
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight in chosen and weight.ndim == 3:
+                experts.take_quantized(module, name, QuantizedStack(weight, *_format_of(weight, config)))
+            elif weight in chosen:
+                layers[module] = quantized_version(module, config)
+    swap_modules(model, layers)
     kept_in_fp32 = config.keep_in_fp32_modules or ()
     for name, module in model.named_modules():
         dtype = torch.float32 if is_named(name, kept_in_fp32) else config.torch_dtype
         if isinstance(dtype, torch.dtype) and not getattr(module, "travels_exactly", False):
-            if isinstance(module, QuantizedLinear):
+            if isinstance(module, QuantizedWeight):
                 module.weight_dtype = dtype
             for parameter in module.parameters(recurse=False):
                 if parameter.is_floating_point() and "lora_" not in name:
@@ -103,6 +112,8 @@ def adopt_bitsandbytes_layers(model: nn.Module) -> None:
     if bnb is not None:
         adopted = {layer: _adopt_4bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear4bit)}
         adopted |= {layer: _adopt_8bit(layer) for layer in model.modules() if isinstance(layer, bnb.nn.Linear8bitLt)}
+        for layer in adopted.values():
+            layer.is_adopted = True
         swap_modules(model, dict(adopted))
         # If the user has called get_peft_model() already, its layers expect bitsandbytes' under them.
         for wrapper in model.modules():
@@ -156,14 +167,18 @@ def _output_heads(model: nn.Module, guess: bool) -> set[nn.Module]:
     return heads
 
 
-def _quantized_version(layer: Any, config: BnbQuantizationConfig) -> QuantizedLinear:
+def quantized_version(layer: Any, config: BnbQuantizationConfig) -> nn.Module:
     weight = layer.weight.T if is_transposed_linear(layer) else layer.weight
-    rows, columns = weight.shape
+    return _replacement(layer, weight, *_format_of(weight, config))
+
+
+def _format_of(weight: torch.Tensor, config: BnbQuantizationConfig) -> tuple[WeightFormat, Any]:
+    """And the dtype to compute in."""
+    rows, columns = weight.shape[:-1].numel(), weight.shape[-1]
     if config.load_in_8bit:
-        return _replacement(layer, weight, WeightFormat("int8", rows, columns, block=columns), None)
+        return WeightFormat("int8", rows, columns, block=columns), None
     kind, nested, dtype = config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant, config.bnb_4bit_compute_dtype
-    stored_as = WeightFormat(kind, rows, columns, _BLOCK_4BIT, bool(nested))
-    return _replacement(layer, weight, stored_as, None if dtype == "auto" else dtype)
+    return WeightFormat(kind, rows, columns, _BLOCK_4BIT, bool(nested)), None if dtype == "auto" else dtype
 
 
 def _replacement(layer: Any, source: torch.Tensor, stored_as: WeightFormat, compute_dtype: Any) -> QuantizedLinear:
@@ -213,10 +228,11 @@ def _warn_of_what_stayed_dense(model: nn.Module, config: BnbQuantizationConfig) 
             stacklevel=4,
         )
     floats = {name: parameter for name, parameter in model.named_parameters() if parameter.is_floating_point()}
-    total = sum(map(torch.numel, floats.values())) + sum(layer.in_features * layer.out_features for layer in layers)
+    total = sum(map(torch.numel, floats.values())) + sum(layer.shape.numel() for layer in layers)
     embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     heads = _output_heads(model, guess=True) - {None}
-    expected = {parameter for module in (*embeddings, *heads) for parameter in module.parameters()}
+    routers = experts.routers_of(model, experts.quantized_stacks(model))
+    expected = {parameter for module in (*embeddings, *heads, *routers) for parameter in module.parameters()}
     asked = [*(config.skip_modules or ()), *(config.keep_in_fp32_modules or ()), "modules_to_save", "original_module"]
     matrices = {
         name: parameter.numel()
@@ -227,7 +243,7 @@ def _warn_of_what_stayed_dense(model: nn.Module, config: BnbQuantizationConfig) 
         largest = sorted(matrices, key=lambda name: -matrices[name])
         names = ", ".join(largest[:3]) + (f" and {len(largest) - 3} more" if len(largest) > 3 else "")
         warnings.warn(
-            f"{share:.0%} of the model's weights were not quantized, because they are stacked experts, convolutions, "
-            f"tied, kept in fp32 by the model, or in layers that aren't plain linear ones: {names}.",
+            f"{share:.0%} of the model's weights were not quantized, because they are experts in an unknown layout, "
+            f"convolutions, tied, kept in fp32 by the model, or in layers that aren't plain linear ones: {names}.",
             stacklevel=4,
         )

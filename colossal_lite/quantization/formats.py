@@ -88,15 +88,23 @@ class WeightFormat:
         origin = Origin(weight.dtype, torch.cat([digests, partial_digest(scales, 0)[None]]))
         return codes, scales[chunk(self.scale_count, group)].clone(), origin
 
-    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype, rows: range | None = None) -> Tensor:
+        """The matrix, or a run of its `rows`."""
+        rows = range(self.rows) if rows is None else rows
+        start, stop = rows.start * self.columns, rows.stop * self.columns
         if self.kind == "int8":
-            dense = torch.empty(self.rows, self.columns, dtype=dtype, device=codes.device)
-            return torch.mul(codes.view_as(dense), self._decode_scales(scales)[:, None] / 127, out=dense)
-        if padding := self.block_count * self.block // 2 - len(codes):
+            dense = torch.empty(len(rows), self.columns, dtype=dtype, device=codes.device)
+            absmax = self._decode_scales(scales, slice(rows.start, rows.stop))
+            return torch.mul(codes[start:stop].view_as(dense), absmax[:, None] / 127, out=dense)
+        first = start // self.block
+        blocks = slice(first - first % _NESTED_BLOCK * self.nested, _ceil_div(stop, self.block))
+        codes = codes[blocks.start * self.block // 2 : blocks.stop * self.block // 2]
+        if padding := (blocks.stop - blocks.start) * self.block // 2 - len(codes):
             codes = F.pad(codes, (0, padding))
         is_fused = self.nested and _DECODE.works(codes.device, dtype, self.kind, self.block)
-        dense = (_DECODE.fused if is_fused else _DECODE.plain)(self, codes, scales, dtype)
-        return dense.view(-1)[: self.rows * self.columns].view(self.rows, self.columns)
+        dense = (_DECODE.fused if is_fused else _DECODE.plain)(self, codes, scales, dtype, blocks)
+        skipped = blocks.start * self.block
+        return dense.view(-1)[start - skipped : stop - skipped].view(len(rows), self.columns)
 
     def multiply(self, rows: Tensor, codes: Tensor, scales: Tensor, transposed: bool) -> Tensor:
         if torch.compiler.is_compiling():
@@ -131,41 +139,44 @@ class WeightFormat:
         scale_codes, state = bnb.functional().quantize_blockwise(absmax - offset, blocksize=_NESTED_BLOCK)
         return pack_nested_scales(offset, state.absmax, scale_codes)
 
-    def _nested_parts(self, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scales' codes, the scales of those, and their offset."""
+    def _nested_parts(self, scales: Tensor, blocks: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """The scales' codes, the scales of those, and their offset. `blocks` start where one of the latter does."""
         floats, end = scales.view(torch.float32), 1 + _ceil_div(self.block_count, _NESTED_BLOCK)
-        return scales[end:].view(torch.uint8)[: self.block_count], floats[1:end], floats[0]
+        outer = slice(1 + blocks.start // _NESTED_BLOCK, 1 + _ceil_div(blocks.stop, _NESTED_BLOCK))
+        return scales[end:].view(torch.uint8)[blocks], floats[outer], floats[0]
 
-    def _decode_scales(self, scales: Tensor) -> Tensor:
+    def _decode_scales(self, scales: Tensor, blocks: slice) -> Tensor:
         if not self.nested:
-            return scales.view(torch.float32)
-        scale_codes, outer_scales, offset = self._nested_parts(scales)
+            return scales.view(torch.float32)[blocks]
+        scale_codes, outer_scales, offset = self._nested_parts(scales, blocks)
         table = bnb.dynamic_map(True, scales.device)
         centred = torch.ops.bitsandbytes.dequantize_blockwise.default(
             scale_codes, outer_scales, table, _NESTED_BLOCK, torch.float32
         )
         return centred.add_(offset)
 
-    def _decode_blocks(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def _decode_blocks(self, codes: Tensor, scales: Tensor, dtype: torch.dtype, blocks: slice) -> Tensor:
         bnb.functional()
+        absmax = self._decode_scales(scales, blocks)
         # Decoded as one block a row: bitsandbytes' AVX-512 kernel takes the wrong scales if a block spans two rows.
         return torch.ops.bitsandbytes.dequantize_4bit.default(
-            codes, self._decode_scales(scales), self.block, self.kind, (self.block_count, self.block), dtype
+            codes, absmax, self.block, self.kind, (len(absmax), self.block), dtype
         )
 
-    def _decode_blocks_at_once(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def _decode_blocks_at_once(self, codes: Tensor, scales: Tensor, dtype: torch.dtype, blocks: slice) -> Tensor:
         from ..kernels import triton_4bit
 
         tables = bnb.levels(self.kind, codes.device), bnb.dynamic_map(True, codes.device)
-        dense = triton_4bit.decode(codes, self._nested_parts(scales), tables, self.block, _NESTED_BLOCK, dtype=dtype)
-        return dense.view(self.block_count, self.block)
+        parts = self._nested_parts(scales, blocks)
+        return triton_4bit.decode(codes, parts, tables, self.block, _NESTED_BLOCK, dtype=dtype).view(-1, self.block)
 
 
 def _example(noise: Noise, kind: str, block: int) -> tuple[Any, ...]:
     stored_as = WeightFormat(kind, _NESTED_BLOCK + 3, block, block, nested=True)
     sizes = stored_as.code_count, stored_as.block_count
     codes, scale_codes = ((noise(size).float() * 1e4).remainder(255.9).to(torch.uint8) for size in sizes)
-    return stored_as, codes, pack_nested_scales(noise(1), noise(2), scale_codes), noise(1).dtype
+    scales = pack_nested_scales(noise(1), noise(2), scale_codes)
+    return stored_as, codes, scales, noise(1).dtype, slice(0, stored_as.block_count)
 
 
 _DECODE = CheckedKernel(

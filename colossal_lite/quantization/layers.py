@@ -1,4 +1,4 @@
-"""Linear layers whose weight is a pair of flat, frozen integer parameters, which any plugin can shard."""
+"""Layers whose weight is a pair of flat, frozen integer parameters, which any plugin can shard."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,23 +13,23 @@ from ..kernels.linear import StoredWeight, autocast_dtype, stored_linear
 from .formats import Origin, WeightFormat
 
 
-class QuantizedLinear(Convertible, nn.Linear):
+class QuantizedWeight(Convertible):
     """Holds on to the dense `source` until its codes are needed, so that FSDP can have each rank make only its own."""
 
-    def __init__(self, source: Tensor, bias: Any, stored_as: WeightFormat, compute_dtype: torch.dtype | None) -> None:
+    def __init__(self, source: Tensor, stored_as: WeightFormat, compute_dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)
-        self.out_features, self.in_features = stored_as.rows, stored_as.columns
-        self.format, self.compute_dtype, self.weight_dtype = stored_as, compute_dtype, source.dtype
+        self.shape, self.format = source.shape, stored_as
+        self.compute_dtype, self.weight_dtype = compute_dtype, source.dtype
         self.origin: Origin | None = None
         # Whether the layer that this replaced kept its weight as (in, out), as GPT-2's does.
         self.replaces_transposed = False
+        self.is_adopted = False  # from bitsandbytes
         # The names carry the format, so that a file can't be read as another format of the same size.
         self.codes_name = f"{stored_as.kind}_codes"
         self.scales_name = "nested_scales" if stored_as.nested else "scales"
         codes = torch.empty(stored_as.code_count, dtype=stored_as.code_dtype, device="meta")
         self.take_codes(codes, torch.empty(stored_as.scale_count, dtype=torch.int32, device="meta"))
         self.source: Tensor | None = source.detach()
-        self.register_parameter("bias", bias)
         self.register_state_dict_pre_hook(_make_codes)
         self.register_load_state_dict_pre_hook(_make_codes)
 
@@ -38,13 +38,17 @@ class QuantizedLinear(Convertible, nn.Linear):
         return StoredWeight(getattr(self, self.codes_name), getattr(self, self.scales_name), self.format)
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        """Read-only. Its shape, dtype and device cost nothing; computing with it dequantizes."""
-        return _DequantizedOnUse(self)
+    def device(self) -> torch.device:
+        return (self.stored.values if self.source is None else self.source).device
+
+    def dense_name(self, path: str) -> str:
+        """Of the weight that the layer at `path` stands for."""
+        raise NotImplementedError
 
     def encode(self, weight: Tensor, group: Any = None) -> list[Tensor]:
         """Codes and scales for this layer, on the device. With a `group`, this rank's shards of them."""
-        *parts, self.origin = self.format.encode(weight, get_accelerator().get_current_device(), group)
+        device = get_accelerator().get_current_device()
+        *parts, self.origin = self.format.encode(weight.flatten(0, -2), device, group)
         return parts
 
     def take_codes(self, codes: Tensor, scales: Tensor) -> None:
@@ -58,26 +62,17 @@ class QuantizedLinear(Convertible, nn.Linear):
                 self.take_codes(*self._encode_source(self.source))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The dense (out, in) weight. If the layer is sharded, every rank must call this."""
+        """The dense weight, (out, in) for a linear layer. If the layer is sharded, every rank must call this."""
         if self.source is not None:
             codes, scales = self._encode_source(self.source)
         else:
             codes, scales = (shards.whole(part) for part in self.stored[:2])
-        return self.format.decode(codes, scales, dtype or self.weight_dtype)
-
-    def forward(self, input: Tensor) -> Tensor:
-        self.quantize_now()
-        autocast = autocast_dtype(input.device)
-        outputs = stored_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
-        return outputs if autocast else outputs.to(input.dtype)
+        return self.format.decode(codes, scales, dtype or self.weight_dtype).view(self.shape)
 
     def adjust_conversion(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         self.quantize_now()
         self.weight_dtype = convert(torch.empty(0, dtype=self.weight_dtype)).dtype
         return convert
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self.format.kind}"
 
     def _encode_source(self, source: Tensor) -> list[Tensor]:
         return [part.to(source.device) for part in self.encode(source)]
@@ -85,6 +80,43 @@ class QuantizedLinear(Convertible, nn.Linear):
 
 def _make_codes(layer: Any, *_: Any) -> None:
     layer.quantize_now()
+
+
+class QuantizedStack(QuantizedWeight):
+    """The matrices of all of a layer's experts, row after row as the model holds them."""
+
+    # Not the weight's own name, which peft would take for a layer to adapt.
+    SUFFIX = "_stored"
+
+    def dense_name(self, path: str) -> str:
+        return path.removesuffix(self.SUFFIX)
+
+    def extra_repr(self) -> str:
+        return f"{tuple(self.shape)}, {self.format.kind}"
+
+
+class QuantizedLinear(QuantizedWeight, nn.Linear):
+    def __init__(self, source: Tensor, bias: Any, stored_as: WeightFormat, compute_dtype: torch.dtype | None) -> None:
+        super().__init__(source, stored_as, compute_dtype)
+        self.out_features, self.in_features = stored_as.rows, stored_as.columns
+        self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Read-only. Its shape, dtype and device cost nothing; computing with it dequantizes."""
+        return _DequantizedOnUse(self)
+
+    def dense_name(self, path: str) -> str:
+        return f"{path}.weight"
+
+    def forward(self, input: Tensor) -> Tensor:
+        self.quantize_now()
+        autocast = autocast_dtype(input.device)
+        outputs = stored_linear(input, self.stored, self.bias, autocast or self.compute_dtype or input.dtype)
+        return outputs if autocast else outputs.to(input.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self.format.kind}"
 
 
 class Linear4bit(QuantizedLinear):
@@ -95,7 +127,7 @@ class Linear8bit(QuantizedLinear):
     """int8 codes with a scale for each row. Made by `quantize_model` or `enable_lora`."""
 
 
-_READ_ONLY = (
+READ_ONLY = (
     "A quantized weight is read-only. To fold an adapter into it, use booster.save_merged_as_pretrained(). For an "
     "adapter that rewrites its base, such as PiSSA, load the model unquantized and let enable_lora() quantize it. "
     "A layer that the model itself writes to belongs in skip_modules."
@@ -108,9 +140,7 @@ class _DequantizedOnUse(Tensor):
 
     @staticmethod
     def __new__(cls: Any, layer: QuantizedLinear) -> "_DequantizedOnUse":
-        device = (layer.stored.values if layer.source is None else layer.source).device
-        shape = (layer.out_features, layer.in_features)
-        weight = make_wrapper_subclass(cls, shape, dtype=layer.weight_dtype, device=device)
+        weight = make_wrapper_subclass(cls, layer.shape, dtype=layer.weight_dtype, device=layer.device)
         weight.layer = layer
         return weight
 
@@ -120,7 +150,7 @@ class _DequantizedOnUse(Tensor):
 
     @data.setter
     def data(self, _: Tensor) -> None:
-        raise RuntimeError(_READ_ONLY)
+        raise RuntimeError(READ_ONLY)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"weight of {self.layer}"
@@ -132,5 +162,5 @@ class _DequantizedOnUse(Tensor):
             return func(*dense, **kwargs)
         # A write that changes nothing passes: Gemma 3n clips some weights in every forward.
         if not torch.equal(dense[0].clone(), func(*dense, **kwargs)):
-            raise RuntimeError(_READ_ONLY)
+            raise RuntimeError(READ_ONLY)
         return args[0]

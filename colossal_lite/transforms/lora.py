@@ -13,11 +13,11 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from .._compat import load_whole_adapter
-from ..quantization import convert
+from ..quantization import convert, experts
 from ..quantization.config import BnbQuantizationConfig
 from ..quantization.layers import QuantizedLinear
-from . import rewritten_base
-from .lora_targets import resolve_targets
+from . import expert_lora, rewritten_base
+from .lora_targets import add_expert_targets, require_matches, resolve_targets
 
 
 def add_lora(
@@ -29,7 +29,7 @@ def add_lora(
     config = _adapter_config(pretrained_dir, lora_config)
     convert.adopt_bitsandbytes_layers(model)
     already_quantized = convert.quantized_layers(model)
-    chosen = set() if quantization is None or already_quantized else convert.choose_weights(model, quantization)
+    chosen = set() if quantization is None else _left_to_quantize(model, quantization)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
     if on_meta:
         _check_start_needs_no_weights(config)
@@ -42,13 +42,15 @@ def add_lora(
     vars(config).update(halved or {})
     # peft trains a copy of these, which it can only do in floating point.
     trained = [*(config.modules_to_save or ()), *(("classifier", "score") if config.task_type == "SEQ_CLS" else ())]
-    copied = [layer for name, layer in already_quantized.items() if convert.is_named(name, trained)]
-    convert.swap_modules(model, {layer: convert.dense_linear(layer.dequantize(), layer.bias) for layer in copied})
+    _dequantize(model, {name: layer for name, layer in already_quantized.items() if convert.is_named(name, trained)})
 
-    resolve_targets(model, config)
     before = rewritten_base.first_rows(model)
-    # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
-    adapted = get_peft_model(model, config)
+    with experts.as_parameters(model):
+        add_expert_targets(model, config, pretrained_dir)
+        resolve_targets(model, config)
+        require_matches(model, config)
+        # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
+        adapted = get_peft_model(model, config)
     _create_adapters_left_on_meta(adapted)
     rewritten_base.note_rewrites(adapted, before, quantization is not None and pretrained_dir is None)
     if halved:
@@ -58,10 +60,30 @@ def add_lora(
             _load_adapter(adapted, half)
     elif pretrained_dir is not None:
         _load_adapter(adapted, pretrained_dir)
-    if quantization is not None and not already_quantized:
-        convert.replace_layers(adapted, convert.layers_holding(adapted, chosen) - _needed_dense(adapted), quantization)
-        _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None)
+    if quantization is not None and (chosen or not already_quantized):
+        convert.replace_weights(adapted, chosen, quantization, except_in=_needed_dense(adapted))
+        _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None and not already_quantized)
+    expert_lora.fit_to_quantized_experts(adapted)
     return adapted
+
+
+def _left_to_quantize(model: nn.Module, config: BnbQuantizationConfig) -> set[nn.Parameter]:
+    """A model that is quantized already stays as it is, but for the experts of one that bitsandbytes quantized."""
+    layers = convert.quantized_layers(model).values()
+    if not layers:
+        return convert.choose_weights(model, config)
+    stacks = set(experts.dense_stacks(model).values())
+    is_adopted = all(layer.is_adopted for layer in layers)
+    return stacks & convert.choose_weights(model, config) if stacks and is_adopted else set()
+
+
+def _dequantize(model: nn.Module, layers: dict[str, Any]) -> None:
+    for path, layer in layers.items():
+        if isinstance(layer, QuantizedLinear):
+            convert.swap_modules(model, {layer: convert.dense_linear(layer.dequantize(), layer.bias)})
+        else:
+            holder, _, name = layer.dense_name(path).rpartition(".")
+            experts.take_dense(model.get_submodule(holder), name, layer.dequantize())
 
 
 def _adapter_config(pretrained_dir: str | os.PathLike[str] | None, lora_config: Any) -> Any:
@@ -117,8 +139,10 @@ def _create_adapters_left_on_meta(model: Any) -> None:
 
 def _needed_dense(model: nn.Module) -> set[nn.Module]:
     """Layers that peft has copied to train, or whose weight it rewrites in each forward."""
-    holders = [m for m in model.modules() if isinstance(m, AuxiliaryTrainingWrapper | ParamWrapper)]
-    return {inner for holder in holders for inner in holder.modules()}
+    copied = [module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)]
+    rewritten = [m for m in model.modules() if isinstance(m, ParamWrapper) and not expert_lora.adapts_experts(m)]
+    bases = {wrapper.get_base_layer() for wrapper in rewritten if wrapper.parameter_name == "weight"}
+    return bases | {inner for holder in copied for inner in holder.modules()}
 
 
 @torch.no_grad()

@@ -80,7 +80,9 @@ def _adapt_weights(module: nn.Module, precision: Precision) -> None:
 
 
 def _to_upcast(module: nn.Module, frozen: dict[str, torch.dtype], precision: Precision) -> list[str]:
-    return [name for name, dtype in frozen.items() if dtype != precision.dtype or isinstance(module, _NORMS)]
+    # Experts under an adapter have a stand-in, which casts a few at a time.
+    own = {name: dtype for name, dtype in frozen.items() if name not in vars(module)}
+    return [name for name, dtype in own.items() if dtype != precision.dtype or isinstance(module, _NORMS)]
 
 
 def _call_linear(layer: nn.Linear, forward: Callable[..., Tensor], input: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """One architecture on two ranks, each with its own data, against one plain process with stock peft."""
 
 import functools
+import re
 import traceback
 import warnings
 from contextlib import contextmanager, suppress
 from unittest import mock
 
-import bitsandbytes.functional as bnb
 import peft
 import torch
 import torch.distributed as dist
@@ -18,8 +18,8 @@ from colossal_lite.distributed import shards
 from colossal_lite.interface import OptimizerWrapper
 from colossal_lite.kernels import tiled_attention
 from colossal_lite.plugins import FSDPQLoRAPlugin, TorchFSDPPlugin
-from colossal_lite.quantization import Linear4bit
 from colossal_lite.steps.dealing import pack
+from tests.experts.common import round_like
 from tests.ranks import relative_error
 from tests.steps.common import plain_loss
 from tests.zoo.configs import tiny_model
@@ -110,6 +110,22 @@ def same_routing(choices):
         yield
 
 
+def require_experts_are_covered(model, quantized):
+    """Every stack is quantized and has an adapter, and no router is quantized."""
+    dense = [name for name, p in model.named_parameters() if p.ndim == 3 and is_of_experts(model, name)]
+    require(not dense, f"QLoRA: {dense[:2]} stayed dense")
+    stacks = [name for name in quantized if is_of_experts(model.get_base_model(), name)]
+    wrappers = [m for m in model.modules() if isinstance(m, peft.tuners.lora.ParamWrapper) and m.num_experts > 1]
+    require(len(wrappers) == len(stacks), f"QLoRA: {len(wrappers)} adapters for {len(stacks)} stacks")
+    routers = [name for name in quantized if stacks and re.search(r"\.(router|gate|shared_expert_gate)\.", name)]
+    require(not routers, f"QLoRA: {routers[:2]} were quantized")
+
+
+def is_of_experts(model, name):
+    holder = model.get_submodule(name.rpartition(".")[0])
+    return "Experts" in type(getattr(holder, "get_base_layer", lambda: holder)()).__name__
+
+
 class Architecture:
     def __init__(self, folder):
         self.folder, self.own = folder, samples_of(dist.get_rank())
@@ -172,14 +188,9 @@ class Architecture:
 
     def qlora_and_merge(self):
         (booster, model), base = self.boost(FSDPQLoRAPlugin(), "quantized"), self.load()
-        names = [name for name, module in model.get_base_model().named_modules() if isinstance(module, Linear4bit)]
-        layers = [base.get_submodule(name.replace(".base_layer", "")) for name in names]
-        for layer in layers:
-            weight = layer.weight.data if isinstance(layer, torch.nn.Linear) else layer.weight.data.T
-            blocks = weight.reshape(-1, 64) if weight.numel() % 64 == 0 else weight.flatten()
-            codes = bnb.quantize_4bit(blocks.contiguous(), quant_type="nf4", compress_statistics=True)
-            weight.copy_(bnb.dequantize_4bit(*codes).reshape(weight.shape))
-        require(layers, "QLoRA: nothing was quantized")
+        names = round_like(model, base)
+        require(names, "QLoRA: nothing was quantized")
+        require_experts_are_covered(model, names)
         require_same_step("QLoRA", model, padded(self.own), self.stock(base, "quantized"), self.padded)
 
         booster.save_merged_as_pretrained(model, self.folder / "merged")
