@@ -25,13 +25,13 @@ LAYERS = [
     ["interface"],
     ["distributed"],
     ["initialize", "testing"],
-    ["cluster", "accelerator"],
+    ["cluster", "accelerator", "unstacked"],
     ["_compat", "digest", "disk", "errors", "plots"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 PUBLIC = {"", "accelerator", "checkpoint_io", "cluster", "interface", "optim", "plugins", "quantization"}
 # What any program that runs on ranks needs beside the public API.
-FINETUNES_TOOLS = {"data", "distributed", "disk", "errors", "plots"}
+FINETUNES_TOOLS = {"data", "distributed", "disk", "errors", "plots", "unstacked"}
 BARRED = {
     "colossal_lite": {"unittest", "tests", "benchmarks", "tools"},
     "tests": {"benchmarks"},

@@ -42,6 +42,11 @@ def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedWeight]
     return {"base": base, "sources": sources}
 
 
+def fingerprint_of(layer: Any) -> str:
+    """Of the weight that a layer was quantized from."""
+    return _fingerprint(layer.origin.dtype, layer.shape, int(layer.origin.digests[0]))
+
+
 def require_same_base(folder: Path, manifest: dict[str, Any], here: dict[str, Any], saved_on_gpu: bool) -> None:
     """Codes may differ if they come from the same weight: devices round differently."""
     sources = manifest.get("sources", {})

@@ -181,6 +181,8 @@ class CheckpointIO:
         with peers.failing_together():
             state = self._training_state(model, optimizer, lr_scheduler, dataloader)
         state.require_same_names()
+        if state.follow_dense_experts(*found):
+            state = self._training_state(model, optimizer, lr_scheduler, dataloader)
         resumed = state.restore(*found)
         owners = {name: ownership.identities(one) for name, one in state.models.items()}
         ownership.note_resumed(_path(root), found[1], owners)

@@ -75,7 +75,7 @@ class _Merger:
             codes = joined({at: entry_of(part, self._peers) for at, part in enumerate(stack.stored[:2])})
             entries[prefix + name] = mapped(codes, partial(_decoded, stack), torch.empty(stack.shape, device="meta"))
         for wrapper in wrappers:
-            if (name := getattr(wrapper, "parameter_name", None)) is None:
+            if not (name := getattr(wrapper, "parameter_name", "")):
                 raise ValueError(self._refusal)
             own = {p: entry_of(p, self._peers) for p in (*wrapper.lora_A.parameters(), *wrapper.lora_B.parameters())}
             weight: Any = entries[prefix + name]

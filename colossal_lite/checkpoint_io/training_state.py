@@ -19,6 +19,7 @@ from ..interface.optimizer import OptimizerWrapper, parameters_of
 from ..quantization.convert import quantized_layers
 from ..transforms.structure import is_peft_model
 from . import named, nf4_tensors, slices
+from .dense_experts import Downgrade
 from .files import from_plain_data, plain_data
 from .fingerprint import describe_base, require_same_base
 from .model_state import ModelState, describe_mismatch, is_adapter_weight
@@ -88,6 +89,17 @@ class TrainingState:
             tensors["extra"] = plain_data(extra, "extra")
         return tensors, about
 
+    def follow_dense_experts(self, folder: Path, manifest: dict[str, Any]) -> bool:
+        """Returns whether it has changed a model, which outdates this state."""
+        has_changed = False
+        for name, model in self._models.items():
+            frozen = named.bases_in(manifest).get(name, {}).get("base", {})
+            downgrade = Downgrade(model.state, dict.fromkeys(named.shapes_in(manifest, name)) | frozen)
+            if downgrade and downgrade.explains_all(model.describe_base()["base"]):
+                downgrade.apply([one.inner for one in self._optimizers.values()], folder, self._peers)
+                has_changed = True
+        return has_changed
+
     def restore(self, folder: Path, manifest: dict[str, Any]) -> Resumed:
         bases = self.describe_bases()
         with self._peers.failing_together():
@@ -143,7 +155,7 @@ class TrainingState:
 
 class _Model:
     def __init__(self, name: str, state: ModelState, optimizers: Iterable[Any]) -> None:
-        self._name, self._state = name, state
+        self._name, self.state = name, state
         # A model may be passed without its wrapper, which its optimizer still knows.
         wrappers = (one._model for one in optimizers if isinstance(one, OptimizerWrapper) and one._model is not None)
         wrapper = state.wrapper if state.wrapper is not None else next(wrappers, None)
@@ -168,13 +180,13 @@ class _Model:
                 self._stored[path] = value
 
     def describe_base(self) -> dict[str, dict[str, str]]:
-        return describe_base(self._base, quantized_layers(self._state.model))
+        return describe_base(self._base, quantized_layers(self.state.model))
 
     def collect(self, tensors: dict[str, Tensor], is_first: bool) -> dict[str, Any]:
         """Adds to `tensors`, and returns the rest."""
         for path, value in self._stored.items():
             # No plugin keeps buffers, or a model that wasn't boosted, the same on all ranks.
-            may_differ = id(value) in self._state.buffers or (self._name and self._state.wrapper is None)
+            may_differ = id(value) in self.state.buffers or (self._name and self.state.wrapper is None)
             if is_first or isinstance(value, DTensor) or not may_differ:
                 tensors[named.prefix("model", self._name) + path] = value.detach()
         rest: dict[str, Any] = {"indirect": self._indirect}
@@ -198,8 +210,8 @@ class _Model:
         # Bytes were read straight into memory, and a model built on meta watches for writes.
         torch.autograd.graph.increment_version(list(self._stored.values()))
         if rest["indirect"]:
-            self._state.model.load_state_dict(rest["indirect"], strict=False)
-        (self._state.wrapper or self._state.model).zero_grad()
+            self.state.model.load_state_dict(rest["indirect"], strict=False)
+        (self.state.wrapper or self.state.model).zero_grad()
 
 
 class _Optimizer:

@@ -1,6 +1,7 @@
 """Builds the booster, model, optimizer and schedule that the settings describe."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from ..errors import UserError, brief
 from ..optim import AdamW8bit
 from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
+from ..unstacked import StackingLater
 from .failures import explain
+from .record import NEW_RUN, Record
 from .settings import Settings
 
 
@@ -43,13 +46,14 @@ def load_model(settings: Settings) -> nn.Module:
     transformers.logging.set_verbosity_error()
     try:
         # Left to itself, transformers puts a quantized model whole on each GPU.
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            settings.model,
-            dtype="auto",
-            device_map="cpu",
-            output_loading_info=True,
-            trust_remote_code=settings.trust_remote_code,
-        )
+        with StackingLater() if settings.bits in (4, 8) else nullcontext():
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                settings.model,
+                dtype="auto",
+                device_map="cpu",
+                output_loading_info=True,
+                trust_remote_code=settings.trust_remote_code,
+            )
     except MemoryError:
         raise
     except Exception as error:
@@ -71,7 +75,7 @@ def add_adapter(
     enable_lora: Any,
     model: nn.Module,
     trained: Path | None = None,
-    quantizes_subclasses: bool = True,
+    run: Record = NEW_RUN,
 ) -> nn.Module:
     """The `trained` one, else that of --adapter, else a new one. `enable_lora` takes the arguments of Booster's."""
     targets: Any = settings.lora_targets
@@ -87,14 +91,16 @@ def add_adapter(
     else:
         is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
         config = LoraConfig(**chosen, target_modules=targets, fan_in_fan_out=is_transposed, task_type="CAUSAL_LM")
-    quantization = None
+    quantization, uncovered = None, [] if run.covers_experts else _stacked_experts(model)
     if settings.bits in (4, 8):
         subclasses = [p for p, m in model.named_modules() if isinstance(m, nn.Linear) and type(m) is not nn.Linear]
         is_dense = not getattr(model.config, "quantization_config", None)
         nf4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         quantization = BnbQuantizationConfig(**nf4) if settings.bits == 4 else BnbQuantizationConfig(load_in_8bit=True)
-        if subclasses and is_dense and not quantizes_subclasses:
-            quantization.skip_modules = subclasses
+        skipped = subclasses if is_dense and not run.quantizes_subclasses else []
+        quantization.skip_modules = skipped + uncovered or None
+    if uncovered and not source:
+        config.target_parameters = []
     torch.manual_seed(settings.seed)
     try:
         adapted = enable_lora(model, source, config, quantization, quantize=False)
@@ -106,6 +112,11 @@ def add_adapter(
     if isinstance(targets, list):
         _require_modules(adapted, set(targets) & set(adapted.peft_config["default"].target_modules or ()))
     return adapted
+
+
+def _stacked_experts(model: nn.Module) -> list[str]:
+    named = ((path, module) for path, module in model.named_modules() if "Experts" in type(module).__name__)
+    return [path for path, module in named if any(weight.ndim == 3 for weight in module.parameters(recurse=False))]
 
 
 def _require_modules(model: nn.Module, names: set[str]) -> None:

@@ -20,6 +20,8 @@ class Record:
     exports: dict[str, str] = field(default_factory=dict)
     # The first release left subclasses of nn.Linear, such as Falcon's, unquantized. Its runs keep that base.
     quantizes_subclasses: bool = False
+    # Nor did it quantize stacked experts, or adapt any that peft's "all-linear" leaves out.
+    covers_experts: bool = False
 
     @classmethod
     def parse(cls, stored: Any) -> Self | None:
@@ -43,3 +45,6 @@ class Record:
         earlier = _BEFORE_THE_OPTION | self.settings
         names = [name for name, value in identity.items() if earlier.get(name, value) != value]
         return {name: f"{name} was {earlier[name]}, now {identity[name]}" for name in names if name != "--model"}
+
+
+NEW_RUN = Record({}, quantizes_subclasses=True, covers_experts=True)

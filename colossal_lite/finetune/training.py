@@ -23,7 +23,7 @@ from .failures import as_user_errors, handling_stop_signals
 from .objectives import Supervised, objective_of
 from .output import Output, from_rank_zero, read_json, write_json
 from .preparation import Job, continuing
-from .record import Record
+from .record import NEW_RUN, Record
 from .reports import Reporter, say
 
 
@@ -108,12 +108,18 @@ class Training:
         self.base = base.describe(model, self.settings)
         if earlier is not None:
             resuming.require_same_base(earlier, self)
-        carried = earlier or Record({}, quantizes_subclasses=True)
+        carried = earlier or NEW_RUN
         self.record = replace(carried, settings=job.identity, base=self.base, started=job.now.isoformat())
         self.booster = assembly.make_booster(self.settings)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout
         if self.settings.micro_tokens > 1 and not self.booster.takes_packed_rows(model, self.settings.micro_tokens):
             say("This model may let packed samples see each other, so they are run one at a time.")
+        config: Any = model.config
+        if getattr(config.get_text_config(), "output_router_logits", False) and self.settings.objective == "sft":
+            say(
+                "The model's config.json sets output_router_logits, which adds the routers' balancing loss. That "
+                "depends on --nproc and --micro-tokens. Set it to false for a result that doesn't."
+            )
         self.base_dtype: Any = model.dtype
         self.generation_config = getattr(model, "generation_config", None)
         result = result_folder(job, output) if finished else None
@@ -125,9 +131,7 @@ class Training:
                 say(warning)
         if not self.settings.full:
             with self.peers.failing_together():
-                model = assembly.add_adapter(
-                    self.settings, self.booster.enable_lora, model, result, self.record.quantizes_subclasses
-                )
+                model = assembly.add_adapter(self.settings, self.booster.enable_lora, model, result, self.record)
         optimizer = assembly.make_optimizer(self.settings, model)
         schedule = assembly.make_schedule(self.settings, optimizer, job.steps)
         self.model, self.optimizer, _, _, self.schedule = self.booster.boost(model, optimizer, lr_scheduler=schedule)

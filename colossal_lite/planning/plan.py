@@ -141,5 +141,5 @@ def _tracing(model: str) -> Iterator[list[str]]:
     messages = [str(warning.message) for warning in caught]
     # The library's own figure would be for the few blocks that were traced.
     if any("were not quantized" in message for message in messages):
-        notes.append("Stacked experts and convolutions aren't quantized, so 4 and 8 bits save less than usual.")
+        notes.append("Some of this model's layers can't be quantized, so 4 and 8 bits save less than usual.")
     notes += dict.fromkeys(message for message in messages if "falls back" in message)

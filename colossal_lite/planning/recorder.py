@@ -139,7 +139,11 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.aten.equal.default and isinstance(args[0], FakeTensor):
             # Asked of a lone sample's mask, built only because it isn't plainly causal; or of a weight, once clipped.
             return args[0].dtype != torch.bool
-        if self._elements_made(func, args) > _LARGEST_REAL:
+        if func is torch.ops.aten.histc.default and isinstance(args[0], FakeTensor):
+            # The experts' counts of tokens. They decide how the stacks are cut, so they have to be real.
+            shares = np.diff(np.linspace(0, args[0].numel(), args[1] + 1).round())
+            outputs = torch.from_numpy(shares).to(args[0].dtype)
+        elif self._elements_made(func, args) > _LARGEST_REAL:
             with self._fake_mode:
                 outputs = func(*args, **kwargs)
         elif func is _compat.grouped_mm:

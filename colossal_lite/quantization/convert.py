@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Container, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -92,7 +93,7 @@ def replace_weights(
             if weight in chosen and weight.ndim == 3:
                 experts.take_quantized(module, name, QuantizedStack(weight, *_format_of(weight, config)))
             elif weight in chosen:
-                layers[module] = quantized_version(module, config)
+                layers[module] = _quantized_version(module, config)
     swap_modules(model, layers)
     kept_in_fp32 = config.keep_in_fp32_modules or ()
     for name, module in model.named_modules():
@@ -167,7 +168,15 @@ def _output_heads(model: nn.Module, guess: bool) -> set[nn.Module]:
     return heads
 
 
-def quantized_version(layer: Any, config: BnbQuantizationConfig) -> nn.Module:
+def quantized_like(layer: nn.Linear, other: QuantizedWeight) -> QuantizedLinear:
+    (rows, columns), kind = layer.weight.shape, other.format
+    stored_as = replace(kind, rows=rows, columns=columns, block=columns if kind.kind == "int8" else kind.block)
+    quantized = _replacement(layer, layer.weight, stored_as, other.compute_dtype)
+    quantized.quantize_now()
+    return quantized
+
+
+def _quantized_version(layer: Any, config: BnbQuantizationConfig) -> nn.Module:
     weight = layer.weight.T if is_transposed_linear(layer) else layer.weight
     return _replacement(layer, weight, *_format_of(weight, config))
 

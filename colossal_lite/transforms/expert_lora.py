@@ -92,7 +92,8 @@ def _low_rank(wrapper: Any, adapter: str) -> LowRank:
 def _warn_of_unseen_targets(model: nn.Module) -> None:
     configs = getattr(model, "peft_config", {}).values()
     targets = tuple(f".{name}" for config in configs for name in getattr(config, "target_parameters", None) or ())
-    adapted = {(m.get_base_layer(), m.parameter_name) for m in filter(adapts_experts, model.modules())}
+    wrappers: Any = filter(adapts_experts, model.modules())
+    adapted = {(wrapper.get_base_layer(), wrapper.parameter_name) for wrapper in wrappers}
     for path in experts.quantized_stacks(model) if targets else ():
         holder, _, name = path.rpartition(".")
         if path.replace(".base_layer", "").endswith(targets) and (model.get_submodule(holder), name) not in adapted:

@@ -16,6 +16,7 @@ from .._compat import load_whole_adapter
 from ..quantization import convert, experts
 from ..quantization.config import BnbQuantizationConfig
 from ..quantization.layers import QuantizedLinear
+from ..unstacked import stack_now
 from . import expert_lora, rewritten_base
 from .lora_targets import add_expert_targets, require_matches, resolve_targets
 
@@ -43,6 +44,7 @@ def add_lora(
     # peft trains a copy of these, which it can only do in floating point.
     trained = [*(config.modules_to_save or ()), *(("classifier", "score") if config.task_type == "SEQ_CLS" else ())]
     _dequantize(model, {name: layer for name, layer in already_quantized.items() if convert.is_named(name, trained)})
+    stack_now(model, lambda path: convert.is_named(path, trained))
 
     before = rewritten_base.first_rows(model)
     with experts.as_parameters(model):
@@ -63,6 +65,7 @@ def add_lora(
     if quantization is not None and (chosen or not already_quantized):
         convert.replace_weights(adapted, chosen, quantization, except_in=_needed_dense(adapted))
         _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None and not already_quantized)
+    stack_now(adapted)
     expert_lora.fit_to_quantized_experts(adapted)
     return adapted
 

@@ -54,7 +54,7 @@ def add_expert_targets(model: nn.Module, config: Any, pretrained_dir: Any) -> No
         short = {".".join(path.split(".")[-2:]) for path in wanted}
         is_exact = {name for name, _ in model.named_parameters() if _matches(name, short)} == set(wanted)
         config.target_parameters = sorted(short if is_exact else wanted)
-        config.runtime_config.added_experts = True
+        config.runtime_config.added_experts = tuple(wanted)
 
 
 def require_matches(model: nn.Module, config: Any) -> None:

@@ -30,6 +30,7 @@ MODELS = {
     "qwen2": {"tie_word_embeddings": True, "vocab_size": 8192},
     "gpt2": {"dtype": torch.float32},
     "mixtral": {"num_local_experts": 4, "intermediate_size": 256},
+    "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
 }
 # The model, the ranks, the device whose kernels and chunks are chosen, and finetune's options.
 SETUPS = [
@@ -42,6 +43,7 @@ SETUPS = [
     ("qwen2", 2, "cuda", {"plugin": "fsdp", "memory": "lean"}),
     ("gpt2", 2, "cpu", {"plugin": "fsdp", "full": True, "precision": "fp32", "optimizer": "adamw-8bit"}),
     ("mixtral", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean"}),
+    ("qwen3_moe", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean", "micro_tokens": 128, "lora_rank": 4}),
 ]
 
 # These small models stand for ones whose whole gradients no rank could keep.

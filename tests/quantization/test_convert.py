@@ -44,11 +44,6 @@ def test_a_second_quantization_is_declined_with_a_warning():
     assert not any(isinstance(module, Linear8bit) for module in model.modules())
 
 
-def test_stacked_experts_are_named_in_a_warning():
-    with pytest.warns(UserWarning, match=r"8\d% of the model's weights were not quantized.*experts"):
-        quantize_model(tiny("mixtral", num_local_experts=4), nf4())
-
-
 def already_quantized(folder, bits):
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_use_double_quant=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)

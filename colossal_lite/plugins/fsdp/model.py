@@ -32,14 +32,14 @@ from ..backward import DataParallelModel, on_gradients
 from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep, gather
 from .narrow_gathers import NarrowGathers
 
-# Of gradients that a rank may keep whole through a step. An adapter's always may be.
-_SMALL_GRADIENT_BYTES = 1 << 28
+# Of gradients that a rank may keep whole through a step. Only an adapter on experts tends to pass the second.
+_SMALL_GRADIENT_BYTES, _SMALL_ADAPTER_BYTES = 1 << 28, 1 << 30
 # Of weights for which waiting for the other ranks at each unit isn't worth the memory that it saves.
 _SMALL_MODEL_BYTES = 1 << 30
 
 
 def keeps_whole_gradients(has_adapter: bool, trained_bytes: int) -> bool:
-    return has_adapter or trained_bytes <= _SMALL_GRADIENT_BYTES
+    return trained_bytes <= (_SMALL_ADAPTER_BYTES if has_adapter else _SMALL_GRADIENT_BYTES)
 
 
 def gathers_once(has_adapter: bool, model_bytes: int) -> bool:
