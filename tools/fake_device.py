@@ -147,6 +147,8 @@ class Card(TorchDispatchMode):
         kwargs |= {"non_blocking": False} if "non_blocking" in kwargs else {}
         if is_hollow := self.is_hollow and _has_no_values(func, args, hosts.values()):
             outputs = _without_values(func, args, kwargs, target, cards)
+        elif func is aten.histc.default:  # CUDA's takes integers too.
+            outputs = func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         else:
             outputs = func(*args, **kwargs)
         if func.namespace == "c10d" and dist.get_backend() == "fake" and not is_hollow:

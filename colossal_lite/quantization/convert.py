@@ -246,7 +246,8 @@ def _warn_of_what_stayed_dense(model: nn.Module, config: BnbQuantizationConfig) 
     matrices = {
         name: parameter.numel()
         for name, parameter in floats.items()
-        if parameter.ndim > 1 and parameter not in expected and "lora_" not in name and not is_named(name, asked)
+        if parameter.ndim > 1 and parameter not in expected and not is_named(name, asked)
+        if "lora_" not in name and not name.endswith("bias")
     }
     if (share := sum(matrices.values()) / max(total, 1)) >= _NOTABLE_SHARE:
         largest = sorted(matrices, key=lambda name: -matrices[name])

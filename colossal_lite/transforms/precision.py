@@ -17,7 +17,7 @@ from ..quantization.convert import quantized_layers
 from ..quantization.layers import QuantizedLinear
 from .context import HALF_DTYPES
 from .patching import patch, swapped_tensors
-from .structure import is_indivisible
+from .structure import is_indivisible, is_instance
 
 # Autocast hands these whatever dtype the activations have, and they refuse fp32 ones beside 16-bit weights.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, NormWithStatistics)
@@ -70,18 +70,23 @@ def _adapt_weights(module: nn.Module, precision: Precision) -> None:
         for name, statistic in module.named_buffers(recurse=False):
             setattr(module, name, _upcast(statistic))
     reads_children = is_indivisible(module) and type(module).__module__.startswith("torch.")
-    frozen = {
-        name: parameter.dtype
-        for name, parameter in module.named_parameters(recurse=reads_children)
-        if parameter.dtype in HALF_DTYPES and not parameter.requires_grad
-    }
+    weights = dict(module.named_parameters(recurse=reads_children)) | _updated_by_peft(module)
+    frozen = {name: p.dtype for name, p in weights.items() if p.dtype in HALF_DTYPES and not p.requires_grad}
     if _to_upcast(module, frozen, precision) or (frozen and precision.is_auto):
         patch(module, "forward", _call_upcast, module, frozen, precision)
 
 
+def _updated_by_peft(module: Any) -> dict[str, Any]:
+    """The weight to which peft's own forward adds a dense update, in that weight's dtype."""
+    if not is_instance(module, "peft.tuners.lora", "ParamWrapper") or "forward" in vars(module):
+        return {}
+    return {name: weight for name, weight in module.named_parameters() if weight is module.get_param()}
+
+
 def _to_upcast(module: nn.Module, frozen: dict[str, torch.dtype], precision: Precision) -> list[str]:
-    # Experts under an adapter have a stand-in, which casts a few at a time.
-    own = {name: dtype for name, dtype in frozen.items() if name not in vars(module)}
+    # Not those that an adapter has taken over for now: with a stand-in for experts, or with a parametrization.
+    taken = {*vars(module), *getattr(module, "parametrizations", ())}
+    own = {name: dtype for name, dtype in frozen.items() if name not in taken}
     return [name for name, dtype in own.items() if dtype != precision.dtype or isinstance(module, _NORMS)]
 
 
@@ -105,5 +110,5 @@ def _call_upcast(
         return _upcast(forward(*args, **kwargs))
     if not torch.is_autocast_enabled(attrgetter(names[0])(module).device.type):
         args, kwargs = _upcast((args, kwargs))
-    with swapped_tensors(module, names, _upcast):
+    with swapped_tensors(module, names, lambda weight: nn.Parameter(weight.float(), requires_grad=False)):
         return forward(*args, **kwargs)

@@ -84,7 +84,7 @@ def test_stock_peft_gives_our_logits_merged_and_not(case, exported):
 
 @pytest.mark.parametrize("case", EXPORTS, ids=str)
 def test_the_merge_changes_every_expert_and_has_the_bases_names(case, exported):
-    files = (load_file(exported(*case) / name / "model.safetensors") for name in ("base", "merged"))
+    files = (load_file(*(exported(*case) / name).glob("*.safetensors")) for name in ("base", "merged"))
     shapes = [{name: tensor.shape for name, tensor in file.items()} for file in files]
     assert shapes[0] == shapes[1]
     before, after = (load(exported(*case) / name).state_dict() for name in ("rounded", "merged"))

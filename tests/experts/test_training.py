@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from colossal_lite.distributed import shards
-from colossal_lite.optim import AdamW8bit
 from colossal_lite.quantization import BnbQuantizationConfig, quantize_model
 from colossal_lite.quantization.experts import quantized_stacks
 from tests.experts.common import (
@@ -124,12 +123,12 @@ def one_expert_a_rank():
                 each.step()
                 each.zero_grad()
 
-    def low_bit(model):
-        return AdamW8bit(trainable(model), lr=1e-2, weight_decay=0, min_8bit_size=1)
+    def undecayed(model):
+        return torch.optim.AdamW(trainable(model), lr=1e-2, weight_decay=0)
 
     for plugin in ("ddp", "fsdp-qlora"):
         _, model, optimizer = boosted(
-            plugin, mixture(experts=10), low_bit, config(), nf4(), {"fp8_communication": True}
+            plugin, mixture(experts=10), undecayed, config(), nf4(), {"fp8_communication": True}
         )
         route(model, lambda rows: rows * 0 + own)
         start, end = of_experts(weights(model)), of_experts(weights(train(model, optimizer, "llama")))
@@ -202,9 +201,9 @@ def test_few_experts_are_ever_dense_and_none_stays_so(recomputes):
 @pytest.mark.parametrize("precision", [None, "fp32"])
 def test_an_adapter_on_dense_experts_is_never_a_dense_update(precision):
     for fast_paths in (True, False):
-        base = mixture(experts=24, width=512).to(torch.bfloat16 if precision else torch.float32)
+        base = mixture(experts=24, width=768).to(torch.bfloat16 if precision else torch.float32)
         _, model, _ = boosted(None, base, sgd, config(), mixed_precision=precision, fast_paths=fast_paths)
-        with DenseWeights({24 * 512 * 64, 24 * 1024 * 64}) as watch:
+        with DenseWeights({24 * 768 * 64, 24 * 1536 * 64}) as watch:
             loss_of(model, global_batch("llama", 0)).backward()
         assert (watch.whole_stacks == 0) == fast_paths
 
