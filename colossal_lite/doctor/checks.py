@@ -42,6 +42,7 @@ CHECKS = [
     Check("FSDP-QLoRA", training.fsdp_qlora, f"Mend FSDP or the 4-bit layers first, if they failed. {_VERSIONS}"),
     Check("4-bit layers", quantizers.layers_4bit, _BITSANDBYTES),
     Check("8-bit layers", quantizers.layers_8bit, _BITSANDBYTES),
+    Check("experts", quantizers.experts, f"Only mixtures of experts need this. {_VERSIONS}"),
     Check("FP8 codec", quantizers.fp8_codec, "Train without FP8. On a GPU, TORCHDYNAMO_DISABLE=1 unfuses the codec."),
     Check("FP8 communication", training.fp8_communication, "Train without --fp8, or fp8_communication."),
     Check("8-bit Adam", training.adam_8bit, f"Use --optimizer adamw. {_BITSANDBYTES}"),

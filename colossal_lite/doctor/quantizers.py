@@ -1,13 +1,18 @@
 """The quantized layers and the FP8 codec on the device, against the same arithmetic in plain torch on the CPU."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..accelerator import get_accelerator, native_dtypes
 from ..comm.codec import Codec, Scratch
 from ..quantization import BnbQuantizationConfig, quantize_model
+from ..quantization.formats import WeightFormat
+from ..quantization.layers import QuantizedStack
+from ..quantization.stacks import LowRank, Stack
 from .outcomes import relative_error, within
 
 # A row isn't a whole number of blocks, which some kernels have got wrong.
@@ -62,6 +67,26 @@ def layers_8bit() -> str:
     # A quantizer that works in fp16 puts a few codes next to these, and each of those is off by 1/127.
     config = BnbQuantizationConfig(load_in_8bit=True, skip_modules=[])
     return within(_PLAIN, {"int8": (_layer_error(config, _rounded_to_int8, torch.float32), 0.004)})
+
+
+def experts() -> str:
+    """Codes and an adapter in grouped products, where some experts get no token."""
+    torch.manual_seed(0)
+    device, counts = get_accelerator().get_current_device(), torch.arange(40) % 3 * 5
+    weight, chosen = torch.randn(40, 48, _COLUMNS).half().float() / 16, torch.arange(40).repeat_interleave(counts)
+    layer = QuantizedStack(weight.to(device), WeightFormat("nf4", 40 * 48, _COLUMNS, _BLOCK), None)
+    grad = torch.randn(len(chosen), 48)
+    plain = [torch.randn(shape) / 4 for shape in ((len(chosen), _COLUMNS), (40, 48, 3), (40, 3, _COLUMNS))]
+    rows, left, right = ours = [tensor.to(device, copy=True).requires_grad_() for tensor in plain]
+    stack: Any = Stack(layer, adapters=(LowRank(left, right, 0.5),), is_transposed=True)
+    outputs = F.grouped_mm(rows.to(native_dtypes()[0]), stack, offs=counts.cumsum(0).to(device, torch.int32))
+    actual = outputs, *torch.autograd.grad(outputs, ours, grad.to(outputs))
+    rows, left, right = (tensor.requires_grad_() for tensor in plain)
+    outputs = ((_rounded_to_nf4(weight) + 0.5 * left @ right)[chosen] @ rows[:, :, None])[:, :, 0]
+    errors = map(relative_error, actual, (outputs, *torch.autograd.grad(outputs, plain, grad)))
+    return within(
+        _PLAIN, {name: (error, 0.02) for name, error in zip(("outputs", "inputs", "B", "A"), errors, strict=True)}
+    )
 
 
 def fp8_codec() -> str:

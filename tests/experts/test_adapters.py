@@ -32,6 +32,7 @@ from tests.models import (
 )
 from tests.ranks import relative_error, run_ranks
 from tests.zoo.configs import tiny_model
+from tests.zoo.versions import needs_recent_models
 
 # Twice the width is below, equal to and above the hidden size. At 64 the other stack is square.
 EXPORTS = list(itertools.product(("qwen3_moe", "gpt_oss", "llama4_text"), (16, 32, 64)))
@@ -150,6 +151,7 @@ def test_skip_modules_takes_experts_and_their_stacks(skipped, left):
     assert len(quantized_stacks(model)) == left and relative_error(logits_of(model), logits_of(plain)) < 1e-5
 
 
+@needs_recent_models
 def test_a_layout_that_is_not_handled_is_named_with_its_share():
     with pytest.warns(UserWarning, match=r"\d\d% of the model's weights were not quantized.*experts\.mlp\.w1"):
         quantize_model(tiny_model("dbrx"), nf4())

@@ -4,8 +4,10 @@ import shutil
 import warnings
 from pathlib import Path
 
+import peft
 import pytest
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from colossal_lite.data import StepLoader, load_samples
@@ -17,7 +19,8 @@ from tests.models import assert_close, assert_identical, boosted, logits_of, nf4
 from tests.ranks import relative_error, run_ranks
 
 RUNS = Path(__file__).parent.parent / "run_1_experts"
-FAMILIES = ["qwen2_moe", "gpt_oss"]
+# They were made under peft 0.22, and earlier ones take "all-linear" to mean less in Qwen2-MoE.
+FAMILIES = ["gpt_oss", *["qwen2_moe"] * (Version(peft.__version__) >= Version("0.22"))]
 SETTINGS = Settings("base", "data", "run", lr=0.01)
 
 

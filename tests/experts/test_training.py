@@ -36,8 +36,9 @@ from tests.models import (
     trainable,
     weights,
 )
-from tests.ranks import relative_error, run_ranks
+from tests.ranks import relative_error, run_ranks, run_unlaunched
 from tests.steps.common import make_items, plain_loss
+from tools import fake_device
 
 INT8, FP4 = BnbQuantizationConfig(load_in_8bit=True), BnbQuantizationConfig(load_in_4bit=True)
 ITEMS = make_items([9, 14, 5, 11, 7])
@@ -289,3 +290,18 @@ def on_the_device():
 
 def test_a_step_on_a_gpu(on_gpus):
     on_gpus(on_the_device)
+
+
+def reads_in_a_step(experts):
+    card = fake_device.install()
+    model = mixture(experts=experts, num_hidden_layers=3)
+    booster, model, optimizer = boosted(None, model, sgd, config(), nf4(), mixed_precision="bf16")
+    for _ in range(2):
+        card.reads.clear()
+        booster.forward_backward(model, ITEMS, optimizer)
+    return sum(card.reads.values())
+
+
+@pytest.mark.parametrize(("experts", "reads"), [(32, 0), (33, 3)])
+def test_the_host_waits_once_a_layer_and_only_if_the_experts_take_several_runs(experts, reads):
+    assert run_unlaunched(1, reads_in_a_step, experts) == [reads]

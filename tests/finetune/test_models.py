@@ -32,7 +32,8 @@ def test_packing_never_changes_the_losses(model_type, packs, finetune):
 
 
 def test_asking_for_router_logits_keeps_packing_on(finetune):
-    assert "one at a time" not in finetune(model=save("mixtral", output_router_logits=True), max_steps=1)
+    printed = finetune(model=save("mixtral", output_router_logits=True), max_steps=1)
+    assert "one at a time" not in printed and "balancing loss" in printed
 
 
 def test_a_model_whose_own_loss_does_not_shift_the_labels_still_learns_the_next_token(finetune):

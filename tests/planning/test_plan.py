@@ -17,7 +17,7 @@ from colossal_lite.errors import UserError
 from colossal_lite.finetune.settings import Settings
 from colossal_lite.planning import report, skeleton, trace
 from colossal_lite.planning.estimate import estimate
-from colossal_lite.planning.plan import largest_micro_batch, make_plan
+from colossal_lite.planning.plan import largest_micro_batch, make_plan, usable_bytes
 from colossal_lite.planning.recorder import record
 from colossal_lite.planning.trace import trace_micro_batch
 from tests.planning import accuracy, simulate_70b
@@ -59,7 +59,7 @@ def parsed_by_finetune(command):
 def test_peak_and_traffic_match_a_real_step(folder, setup):
     planned, measured = accuracy.compare(folder, *setup, layers=4)
     for rank in measured:
-        assert planned.peak == pytest.approx(rank["peak"], rel=0.15)
+        assert planned.peak == pytest.approx(rank["peak"], rel=0.1)
         # The loss, the norm and the ranks' own messages add a few hundred bytes.
         assert planned.traffic == pytest.approx(rank["traffic"], rel=0.002)
 
@@ -73,6 +73,15 @@ def test_a_simulated_rank_of_70b_width_holds_its_share():
     assert whole[8] == pytest.approx(whole[2], rel=1e-3)
     # An adapter of rank 16 has fewer rows than there are ranks.
     assert whole[64] == pytest.approx(whole[2], rel=0.02)
+
+
+def test_qwen3_30b_a3b_fits_on_two_cards_of_24_gb():
+    shape = {"hidden_size": 2048, "head_dim": 128, "moe_intermediate_size": 768, "num_hidden_layers": 48}
+    config = transformers.Qwen3MoeConfig(**shape, num_experts=128, num_experts_per_tok=8, dtype="bfloat16")
+    settings = Settings("model", "data", "output", memory="lean").completed()
+    traced = trace_micro_batch(config, settings, [2048], "cuda")
+    assert traced.parameters == 30_532_122_624
+    assert 17 * GIB < estimate(traced, settings, 2, 4).peak <= usable_bytes(24 * GIB)
 
 
 def test_skipping_repeated_blocks_changes_nothing(monkeypatch):
