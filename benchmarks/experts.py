@@ -109,6 +109,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=CONTENDERS[::2], choices=CONTENDERS)
     arguments = parser.parse_args()
+    # Each expert's count of rows is a new shape, on either side. `finetune` bounds these too.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "128")
     print(f"{arguments.ranks} ranks, {ranks.hardware()}, in {DTYPE}. Median (range) of {arguments.rounds} rounds.\n")
     print("| Tokens a rank | | Seconds a step | Weights a rank, MB | Peak a rank, MB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:

@@ -19,7 +19,7 @@ from ..distributed.peers import Peers
 from ..errors import brief
 from ..quantization import convert, experts
 from ..quantization.layers import QuantizedStack
-from ..transforms.expert_lora import adapts_experts
+from ..quantization.stack_adapters import adapts_experts
 from ..transforms.structure import is_peft_model
 from .copies import skeleton
 from .fingerprint import fingerprint_of

@@ -17,6 +17,7 @@ from . import experts
 from .config import BnbQuantizationConfig
 from .formats import WeightFormat, pack_nested_scales
 from .layers import Linear4bit, Linear8bit, QuantizedLinear, QuantizedStack, QuantizedWeight
+from .stack_adapters import fit_to_quantized_stacks
 
 _BLOCK_4BIT = 64
 # Below this share of the model, skipped convolutions and the like aren't worth a warning.
@@ -95,6 +96,7 @@ def replace_weights(
             elif weight in chosen:
                 layers[module] = _quantized_version(module, config)
     swap_modules(model, layers)
+    fit_to_quantized_stacks(model)
     kept_in_fp32 = config.keep_in_fp32_modules or ()
     for name, module in model.named_modules():
         dtype = torch.float32 if is_named(name, kept_in_fp32) else config.torch_dtype

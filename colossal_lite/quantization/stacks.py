@@ -99,6 +99,13 @@ class Stack:
             raise RuntimeError(READ_ONLY)
         return getattr(self.dequantize(), name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It may be unpickled in a process that has quantized nothing."""
+        from .stack_adapters import show_stacks_to_peft
+
+        vars(self).update(state)
+        show_stacks_to_peft()
+
     def __repr__(self) -> str:
         return f"stacked experts of {tuple(self.shape)}"
 

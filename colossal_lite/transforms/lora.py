@@ -16,8 +16,9 @@ from .._compat import load_whole_adapter
 from ..quantization import convert, experts
 from ..quantization.config import BnbQuantizationConfig
 from ..quantization.layers import QuantizedLinear
+from ..quantization.stack_adapters import adapts_experts
 from ..unstacked import stack_now
-from . import expert_lora, rewritten_base
+from . import rewritten_base
 from .lora_targets import add_expert_targets, require_matches, resolve_targets
 
 
@@ -51,8 +52,8 @@ def add_lora(
         add_expert_targets(model, config, pretrained_dir)
         resolve_targets(model, config)
         require_matches(model, config)
-        # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
-        adapted = get_peft_model(model, config)
+    # peft goes first, so that it alone decides what is trained, and can initialize from the exact weights.
+    adapted = get_peft_model(model, config)
     _create_adapters_left_on_meta(adapted)
     rewritten_base.note_rewrites(adapted, before, quantization is not None and pretrained_dir is None)
     if halved:
@@ -66,7 +67,6 @@ def add_lora(
         convert.replace_weights(adapted, chosen, quantization, except_in=_needed_dense(adapted))
         _fit_adapters_to_quantized_bases(adapted, is_new=pretrained_dir is None and not already_quantized)
     stack_now(adapted)
-    expert_lora.fit_to_quantized_experts(adapted)
     return adapted
 
 
@@ -143,7 +143,7 @@ def _create_adapters_left_on_meta(model: Any) -> None:
 def _needed_dense(model: nn.Module) -> set[nn.Module]:
     """Layers that peft has copied to train, or whose weight it rewrites in each forward."""
     copied = [module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)]
-    rewritten = [m for m in model.modules() if isinstance(m, ParamWrapper) and not expert_lora.adapts_experts(m)]
+    rewritten = [m for m in model.modules() if isinstance(m, ParamWrapper) and not adapts_experts(m)]
     bases = {wrapper.get_base_layer() for wrapper in rewritten if wrapper.parameter_name == "weight"}
     return bases | {inner for holder in copied for inner in holder.modules()}
 

@@ -47,6 +47,15 @@ for folder in pathlib.Path(sys.argv[1]).iterdir():
     save_file(logits | {"our merge": load(folder / "merged")(ids).logits}, folder / "theirs")
 assert "colossal_lite" not in sys.modules
 """
+UNPICKLED = """
+import pathlib, sys, peft, torch
+from safetensors.torch import load_file
+
+folder = pathlib.Path(sys.argv[1])
+model = peft.PeftModel.from_pretrained(torch.load(folder / "base", weights_only=False), folder / "adapter")
+ours = load_file(folder / "ours")
+torch.testing.assert_close(model(ours["ids"]).logits, ours["logits"])
+"""
 
 
 def load(folder):
@@ -187,10 +196,27 @@ def test_a_second_adapter_reaches_quantized_experts(tmp_path):
     assert relative_error(logits_of(model), logits_of(first)) < 1e-6
 
 
-def test_peft_alone_misses_quantized_experts_and_boost_says_so():
-    model = peft.get_peft_model(quantize_model(mixture("mixtral"), nf4()), config())
-    with pytest.warns(UserWarning, match=r"have no adapter.*enable_lora"):
-        Booster().boost(model)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_peft_alone_reaches_the_experts_of_a_quantized_model(family, tmp_path):
+    def base():
+        return quantize_model(mixture(family), nf4())
+
+    ours = randomize_adapter(Booster().enable_lora(base(), lora_config=config()))
+    ours.save_pretrained(tmp_path)
+    made = randomize_adapter(peft.get_peft_model(base(), peft.LoraConfig.from_pretrained(tmp_path)))
+    assert of_experts(made.state_dict()).keys() == of_experts(ours.state_dict()).keys()
+    (by_transformers := base()).load_adapter(str(tmp_path))
+    loaded = peft.PeftModel.from_pretrained(base(), tmp_path)
+    for model in (loaded, copy.deepcopy(loaded), by_transformers):
+        assert relative_error(logits_of(model), logits_of(ours)) < 1e-6
+
+
+def test_a_pickled_model_brings_its_experts_to_peft_in_another_process(tmp_path):
+    torch.save(base := quantize_model(mixture(), nf4()), tmp_path / "base")
+    ours = randomize_adapter(Booster().enable_lora(base, lora_config=config()))
+    ours.save_pretrained(tmp_path / "adapter")
+    save_file({"ids": PROMPT, "logits": logits_of(ours)}, tmp_path / "ours")
+    subprocess.run([sys.executable, "-c", UNPICKLED, tmp_path], check=True)
 
 
 def test_experts_in_modules_to_save_are_dense_and_train():

@@ -47,7 +47,12 @@ def test_all_linear_trains_every_adapter_where_pefts_own_choice_fails(family, tm
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("falcon", {}), ("mixtral", {}), ("jamba", {}), ("mamba", {"exclude_modules": ["out_proj"]})],
+    [
+        ("falcon", {}),
+        ("mixtral", {}),
+        ("jamba", {"target_parameters": []}),
+        ("mamba", {"exclude_modules": ["out_proj"]}),
+    ],
 )
 def test_all_linear_is_pefts_own_choice_and_start_where_that_works(family, options):
     def adapter(add):
