@@ -96,6 +96,9 @@ class WeightFormat:
             dense = torch.empty(len(rows), self.columns, dtype=dtype, device=codes.device)
             absmax = self._decode_scales(scales, slice(rows.start, rows.stop))
             return torch.mul(codes[start:stop].view_as(dense), absmax[:, None] / 127, out=dense)
+        if dtype == torch.float64:
+            # bitsandbytes would return memory that it hasn't written.
+            return self.decode(codes, scales, torch.float32, rows).double()
         first = start // self.block
         blocks = slice(first - first % _NESTED_BLOCK * self.nested, _ceil_div(stop, self.block))
         codes = codes[blocks.start * self.block // 2 : blocks.stop * self.block // 2]

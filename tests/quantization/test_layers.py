@@ -9,6 +9,7 @@ from colossal_lite.distributed import shards
 from colossal_lite.quantization import Linear4bit, quantize_model
 from tests.models import (
     boosted,
+    logits_of,
     lora,
     nf4,
     sgd,
@@ -59,6 +60,13 @@ def test_a_rank_holds_its_share_of_the_quantized_bytes():
     assert whole < 0.25 * sum(p.nbytes for p in tiny(hidden_size=128, intermediate_size=384).parameters())
     for ranks in (2, 3):
         assert run_ranks(ranks, held_bytes) == pytest.approx([whole / ranks] * ranks, rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_quantized_model_runs_in_float64(family):
+    model = quantize_model(tiny(family), nf4())
+    expected = logits_of(model)
+    assert relative_error(logits_of(model.double()), expected.double()) < 1e-5
 
 
 def test_backward_keeps_no_dense_weight():
