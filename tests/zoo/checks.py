@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from safetensors import safe_open
+from transformers.models.phimoe import modeling_phimoe
 
 from colossal_lite import Booster
 from colossal_lite.distributed import shards
@@ -99,14 +100,25 @@ def tensor_names(folder):
 @contextmanager
 def same_routing(choices):
     """Routers choose as in the run that filled `choices`. A tie that rounding tips would swamp other errors."""
-    earlier, topk = iter(list(choices)), torch.topk
+    earlier, topk, sparsemixer = iter(list(choices)), torch.topk, modeling_phimoe.sparsemixer
 
     def choose(scores, k, dim=-1, **options):
         if (indices := next(earlier, None)) is None:
             choices.append(indices := topk(scores, k, dim, **options).indices)
         return torch.return_types.topk((scores.gather(dim, indices), indices))
 
-    with mock.patch.object(torch, "topk", choose), mock.patch.object(torch.Tensor, "topk", choose):
+    def mix(scores, **options):
+        """Phi-MoE chooses by maxima and thresholds, so it gets that run's scores, and its own gradient."""
+        if (values := next(earlier, None)) is None:
+            choices.append(values := scores.detach())
+        weights, indices = sparsemixer(values + (scores - scores.detach()), **options)
+        return weights.to(scores.dtype), indices
+
+    with (
+        mock.patch.object(torch, "topk", choose),
+        mock.patch.object(torch.Tensor, "topk", choose),
+        mock.patch.object(modeling_phimoe, "sparsemixer", mix),
+    ):
         yield
 
 
