@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from .._compat import unsaved_buffers, write_count
 from ..distributed import shards
@@ -16,22 +17,31 @@ class UnfilledGuard:
     """Refuses to run a model that was built on the meta device until each of its tensors has been written to."""
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
-        versions = self._current(model)
-        self._versions = {name: versions[name] for name in names}
+        tensors = _tensors_of(model)
+        self._unfilled = {name: (tensors[name], _writes(tensors[name])) for name in names}
         self._handle = model.register_forward_pre_hook(self._check, prepend=True)
 
-    @staticmethod
-    def _current(model: nn.Module) -> dict[str, tuple[int, int]]:
-        tensors = (*model.named_parameters(), *model.named_buffers())
-        return {name: (write_count(tensor), write_count(shards.local(tensor))) for name, tensor in tensors}
-
     def _check(self, model: nn.Module, _: Any) -> None:
-        if empty := [name for name, version in self._current(model).items() if self._versions.get(name) == version]:
+        current, empty = _tensors_of(model), []
+        for name, (first, writes) in self._unfilled.items():
+            # A whole step has gathered the weights by now, and their copies say nothing of what was loaded.
+            is_gathered = isinstance(first, DTensor) and not isinstance(current.get(name), DTensor)
+            if name in current and _writes(first if is_gathered else current[name]) == writes:
+                empty.append(name)
+        if empty:
             raise RuntimeError(
                 f"The model was built on the meta device, and {len(empty)} of its tensors have no values yet, such as "
                 f"{empty[0]}. Call booster.load_model() after boost(), or give the plugin a param_init_fn."
             )
         self._handle.remove()
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict((*model.named_parameters(), *model.named_buffers()))
+
+
+def _writes(tensor: Tensor) -> tuple[int, int]:
+    return write_count(tensor), write_count(shards.local(tensor))
 
 
 def initialize_meta_modules(model: nn.Module, initialize: Callable[[nn.Module], None]) -> None:

@@ -21,6 +21,7 @@ from tests.models import (
     train,
 )
 from tests.ranks import relative_error, run_ranks
+from tests.steps.common import make_items
 
 
 def built_on_meta(plugin, folder):
@@ -42,6 +43,26 @@ def built_on_meta(plugin, folder):
 def test_a_model_built_on_meta_is_boosted_and_then_loaded(plugin, tmp_path):
     tiny(tie_word_embeddings=True).save_pretrained(tmp_path, max_shard_size="100KB")
     run_ranks(3, built_on_meta, plugin, tmp_path)
+
+
+def begun_with_a_whole_step(folder):
+    items = make_items([5, 9, 7])
+    for plugin in PLUGINS:
+        with torch.device("meta"):
+            model = tiny()
+        booster, model, optimizer = boosted(plugin, model)
+        with pytest.raises(RuntimeError, match="load_model"):
+            booster.forward_backward(model, items, optimizer)
+        booster.load_model(model, folder)
+        loss = booster.forward_backward(model, items, optimizer)
+        booster, model, optimizer = boosted(plugin, tiny())
+        assert relative_error(loss, booster.forward_backward(model, items, optimizer)) < 1e-6
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_its_first_pass_may_be_a_whole_step(ranks, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    run_ranks(ranks, begun_with_a_whole_step, tmp_path)
 
 
 def only_rank_zero_has_weights():
