@@ -20,7 +20,7 @@ from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
 from ..unstacked import StackingLater
 from .failures import explain
-from .record import NEW_RUN, Record
+from .record import Record
 from .settings import Settings
 
 
@@ -75,9 +75,10 @@ def add_adapter(
     enable_lora: Any,
     model: nn.Module,
     trained: Path | None = None,
-    run: Record = NEW_RUN,
+    run: Record | None = None,
 ) -> nn.Module:
     """The `trained` one, else that of --adapter, else a new one. `enable_lora` takes the arguments of Booster's."""
+    run = run or Record.of_new_run()
     targets: Any = settings.lora_targets
     if targets not in (None, "all-linear"):
         targets = [name.strip() for name in targets.split(",")]

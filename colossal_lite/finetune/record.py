@@ -24,6 +24,10 @@ class Record:
     covers_experts: bool = False
 
     @classmethod
+    def of_new_run(cls) -> Self:
+        return cls({}, quantizes_subclasses=True, covers_experts=True)
+
+    @classmethod
     def parse(cls, stored: Any) -> Self | None:
         """None if it is damaged."""
         try:
@@ -45,6 +49,3 @@ class Record:
         earlier = _BEFORE_THE_OPTION | self.settings
         names = [name for name, value in identity.items() if earlier.get(name, value) != value]
         return {name: f"{name} was {earlier[name]}, now {identity[name]}" for name in names if name != "--model"}
-
-
-NEW_RUN = Record({}, quantizes_subclasses=True, covers_experts=True)

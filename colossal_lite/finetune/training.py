@@ -23,7 +23,7 @@ from .failures import as_user_errors, handling_stop_signals
 from .objectives import Supervised, objective_of
 from .output import Output, from_rank_zero, read_json, write_json
 from .preparation import Job, continuing
-from .record import NEW_RUN, Record
+from .record import Record
 from .reports import Reporter, say
 
 
@@ -108,7 +108,7 @@ class Training:
         self.base = base.describe(model, self.settings)
         if earlier is not None:
             resuming.require_same_base(earlier, self)
-        carried = earlier or NEW_RUN
+        carried = earlier or Record.of_new_run()
         self.record = replace(carried, settings=job.identity, base=self.base, started=job.now.isoformat())
         self.booster = assembly.make_booster(self.settings)
         self.booster.checkpoint_io.arrival_timeout = self.settings.timeout

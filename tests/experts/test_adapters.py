@@ -204,7 +204,7 @@ def test_peft_alone_reaches_the_experts_of_a_quantized_model(family, tmp_path):
     ours = randomize_adapter(Booster().enable_lora(base(), lora_config=config()))
     ours.save_pretrained(tmp_path)
     made = randomize_adapter(peft.get_peft_model(base(), peft.LoraConfig.from_pretrained(tmp_path)))
-    assert len(of_experts(weights(made))) == len(of_experts(weights(ours))) == 8
+    assert [sum("lora_" in name for name in of_experts(model.state_dict())) for model in (made, ours)] == [8, 8]
     (by_transformers := base()).load_adapter(str(tmp_path))
     loaded = peft.PeftModel.from_pretrained(base(), tmp_path)
     for model in (loaded, copy.deepcopy(loaded), by_transformers):
