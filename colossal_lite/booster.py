@@ -24,7 +24,7 @@ from .distributed.peers import Peers
 from .interface import ModelWrapper, OptimizerWrapper, unseen
 from .interface.optimizer import clip_together, share_backward
 from .interface.precision import Precision
-from .optim.probe import fit_to_shards
+from .optim.probe import fit_to_shards, require_fit_for_stages
 from .plugins.base import Configured, Plugin
 from .plugins.optimizer_swap import optimizer_following, require_trainable_parameters
 from .plugins.placement import Placement
@@ -200,6 +200,7 @@ class Booster:
             stepping._model, stepping._precision = wrapped, self._precision
             for member in members_of(stepping.optim):
                 fit_to_shards(member)
+                require_fit_for_stages(member)
             stepping = stepping if joined is None else joined.wrap_each(stepping)
         if isinstance(criterion, nn.Module):
             criterion.to(get_accelerator().get_current_device())

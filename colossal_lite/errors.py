@@ -25,6 +25,13 @@ class SplitRefusedError(ValueError, UserError):
         return f"This model's rows can't be split over ranks: {self.args[0]}. Leave out context_size (--context-size)."
 
 
+class CutRefusedError(ValueError, UserError):
+    """A model can't be cut into stages. It takes the reason."""
+
+    def __str__(self) -> str:
+        return f"This model can't run as a pipeline: {self.args[0]}. Or use TorchFSDPPlugin (--plugin fsdp)."
+
+
 class HalfOverflowError(ValueError):
     """A weight is too large to be saved as float16."""
 

@@ -12,7 +12,8 @@ from torch import nn
 from colossal_lite import Booster
 from colossal_lite.accelerator import get_accelerator
 from colossal_lite.distributed import shards
-from colossal_lite.plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
+from colossal_lite.distributed.stages import Absent, stage_peers
+from colossal_lite.plugins import FSDPQLoRAPlugin, PipelinePlugin, TorchDDPPlugin, TorchFSDPPlugin
 from colossal_lite.quantization import BnbQuantizationConfig
 from tests.ranks import relative_error, run_ranks
 
@@ -158,7 +159,9 @@ def train(model, optimizer, family, steps=range(3), scheduler=None):
 
 def boosted(plugin, model, make_optimizer=sgd, lora_config=None, quantization=None, plugin_options=None, **options):
     """Under fsdp-qlora the model always gets an adapter."""
-    booster = Booster(plugin=plugin and PLUGINS[plugin](**plugin_options or {}), **options)
+    booster = Booster(
+        plugin=plugin and (PLUGINS | {"pipeline": PipelinePlugin})[plugin](**plugin_options or {}), **options
+    )
     if lora_config is not None or quantization is not None or plugin == "fsdp-qlora":
         model = randomize_adapter(booster.enable_lora(model, None, lora_config or lora(None), quantization))
     model, optimizer, *_ = booster.boost(model, make_optimizer(model))
@@ -166,15 +169,19 @@ def boosted(plugin, model, make_optimizer=sgd, lora_config=None, quantization=No
 
 
 def weights(model, only_trainable=True):
-    return {
-        name: shards.whole(parameter).cpu().clone()
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad or not only_trainable
-    }
+    return _whole(model, lambda parameter: parameter if parameter.requires_grad or not only_trainable else None)
 
 
 def gradients(model):
-    return {name: shards.whole(p.grad).cpu().clone() for name, p in model.named_parameters() if p.grad is not None}
+    return _whole(model, lambda parameter: parameter.grad)
+
+
+def _whole(model, pick):
+    """From all shards and stages."""
+    picked = {name: pick(parameter) for name, parameter in model.named_parameters()}
+    own = {name: shards.whole(v).cpu().clone() for name, v in picked.items() if not isinstance(v, Absent | None)}
+    found = {name: value for stage in stage_peers(model.parameters()).gather(own) for name, value in stage.items()}
+    return {name: own.get(name, found[name]) for name in picked if name in found}
 
 
 def fill_with_junk(model, only_trainable=False):

@@ -13,12 +13,12 @@ EXPORTS = {
     "accelerator": "get_accelerator",
     "booster": "Booster",
     "checkpoint_io": "CheckpointIO GeneralCheckpointIO "
-    "TorchDDPCheckpointIO TorchFSDPCheckpointIO FSDPQLoRACheckpointIO",
+    "TorchDDPCheckpointIO TorchFSDPCheckpointIO FSDPQLoRACheckpointIO PipelineCheckpointIO",
     "cluster": "DistCoordinator",
     "data": "StepLoader load_samples",
     "interface": "ModelWrapper OptimizerWrapper",
     "optim": "Adam Adam8bit Adam32bit AdamW8bit AnalysisAdam",
-    "plugins": "DPPluginBase FSDPQLoRAPlugin Plugin TorchDDPPlugin TorchFSDPPlugin",
+    "plugins": "DPPluginBase FSDPQLoRAPlugin PipelinePlugin Plugin TorchDDPPlugin TorchFSDPPlugin",
     "quantization": "BnbQuantizationConfig FP8Config IntCodes Linear4bit Linear8bit fp8 quantize_model utils",
     "quantization.fp8": "all_gather_fp8 all_reduce_fp8 cast_from_fp8 cast_to_fp8 reduce_scatter_fp8 "
     "fp8_compress_ddp_grad_comm_hook_async fp8_compress_ddp_grad_comm_hook_sync fp8_compress_fsdp_grad_comm_hook "

@@ -16,6 +16,7 @@ from torch import nn
 from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import stage_peers
 from ..errors import brief
 from ..quantization import convert, experts
 from ..quantization.layers import QuantizedStack
@@ -47,6 +48,8 @@ class Downgrade:
 
     def explains_all(self, frozen: dict[str, str]) -> bool:
         """Given the model's own fingerprints. If not, the checkpoint is of another model, and about to be refused."""
+        if stage_peers(self._state.model.parameters()).size > 1:
+            raise RuntimeError(f"This checkpoint's experts are set up in another way. To resume it, pass {self._fix}.")
         changing = {*self._stacks.values(), *self._routers, *(m for one in self._adapters for m in one.modules())}
         paths = {path for path, module in self._state.model.named_modules() if module in changing}
         staying = [name for name in self._state.first_names().values() if name.rpartition(".")[0] not in paths]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..accelerator import get_accelerator
 from ..digest import partial_digest
 from ..distributed import shards
+from ..distributed.stages import Absent, stage_peers
 from ..quantization.layers import QuantizedWeight
 from .gather import plain_values
 
@@ -22,6 +23,12 @@ def describe_base(tensors: dict[str, Tensor], layers: dict[str, QuantizedWeight]
 
     Every rank must call this, and all get the same answer.
     """
+    held = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Absent)}
+    stages = stage_peers(tensors.values()).gather(_describe_held(held, layers))
+    return {part: {name: value for stage in stages for name, value in stage[part].items()} for part in stages[0]}
+
+
+def _describe_held(tensors: dict[str, Tensor], layers: dict[str, QuantizedWeight]) -> dict[str, dict[str, str]]:
     digests = _summed_over_shards(tensors, _local_digest)
     # Doubly quantized scales hang on their mean, whose last bit depends on the device. The mean stands for them.
     means = _summed_over_shards({n: t for n, t in tensors.items() if n.endswith(".nested_scales")}, _first_value)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import homes
 
 NEEDS_EVERY_RANK = "This model is sharded, so every rank has to take part. Save it through its Booster."
 
@@ -43,7 +44,8 @@ def entry_of(value: Any, peers: Peers, snapshot: bool = False) -> Entry:
     """With `snapshot`, this rank's part is copied now, and later steps can't change what is fetched."""
     if not isinstance(value, Tensor):
         return Entry(0, lambda _: value)
-    is_split = shards.shard_count(value) > 1
+    is_split = shards.shard_count(value) > 1 or value in homes
+    layout = homes.get(value) or (getattr(value, "device_mesh", None), getattr(value, "placements", None))
     if is_split and peers.group is None:
         raise ValueError(NEEDS_EVERY_RANK)
     part, region, shape = shards.local(value), shards.local_region(value), value.shape
@@ -53,7 +55,7 @@ def entry_of(value: Any, peers: Peers, snapshot: bool = False) -> Entry:
     def fetch(channel: Peers) -> Tensor | None:
         if not is_split:
             return _compact(part) if channel.rank == 0 else None
-        regions = channel.gather_once((shape, value.device_mesh, value.placements), region)  # type: ignore[attr-defined]
+        regions = channel.gather_once((shape, layout), region)
         whole = torch.empty(shape if channel.rank == 0 else 0, dtype=part.dtype, device="cpu")
         # Of the ranks that hold the same part, the first sends it.
         if channel.rank > 0 and regions.index(region) == channel.rank and part.numel():

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from ..distributed import meetings
 from ..distributed.peers import Peers
+from ..distributed.stages import whole_state
 from ..interface import OptimizerWrapper
+from ..interface.optimizer import parameters_of
 from ..transforms.structure import is_peft_model
 from . import history, model_files, named, optimizer_files, ownership
 from .files import from_plain_data, plain_data, read_file
@@ -83,7 +85,7 @@ class CheckpointIO:
         use_async: bool = False,
     ) -> None:
         peers = self._begin("save_optimizer", waits=not use_async)
-        state = optimizer.state_dict()
+        state = whole_state(optimizer.state_dict(), parameters_of(optimizer))
         with peers.failing_together():
             target = Destination(_path(checkpoint), shard, gather_dtensor, prefix, size_per_shard, use_async)
             save = optimizer_files.prepare_save(state, target, peers)

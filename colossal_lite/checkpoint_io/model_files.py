@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import Absent
 from ..quantization.convert import quantized_layers
 from ..quantization.layers import QuantizedWeight
 from ..transforms.structure import is_peft_model, is_pretrained_model
@@ -167,6 +168,8 @@ def _copy_into(tensor: Tensor, values: Tensor) -> None:
 
 def _quantize_into(layer: QuantizedWeight, weight: Tensor) -> None:
     codes, scales, _ = layer.stored
+    if isinstance(codes, Absent):
+        return
     parts = layer.encode(weight.T if layer.replaces_transposed else weight, *shards.shard_groups(codes))
     for stored, part in zip((codes, scales), parts, strict=True):
         shards.local(stored).copy_(part)

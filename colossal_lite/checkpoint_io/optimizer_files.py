@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .._compat import last_rates, tree_leaves
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import Absent
 from ..interface.optimizer import parameters_of
 from . import layout
 from .files import from_plain_data, plain_data, read_file, write_file
@@ -87,7 +88,8 @@ def load(optimizer: Optimizer, path: Path, peers: Peers) -> None:
                     continue
                 if position not in parameters:
                     raise ValueError(f"{file} has state for parameter {position!r}, which is in none of its groups.")
-                parameter = parameters[position]
+                if isinstance(parameter := parameters[position], Absent):
+                    continue
                 for key in [key for key in values if _FULL_SIZE_STATE.fullmatch(str(key))]:
                     if isinstance(values[key], Tensor) and values[key].shape != parameter.shape:
                         raise ValueError(

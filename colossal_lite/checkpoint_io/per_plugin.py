@@ -27,3 +27,9 @@ class TorchFSDPCheckpointIO(CheckpointIO):
 
 class FSDPQLoRACheckpointIO(TorchFSDPCheckpointIO):
     """Codes and scales are ordinary shards. A checkpoint has only their digests, as for a base under any plugin."""
+
+
+class PipelineCheckpointIO(CheckpointIO):
+    """Each stage writes its blocks, under the whole model's names. Its copies share them out, and tied weights too."""
+
+    _replicas_agree = True

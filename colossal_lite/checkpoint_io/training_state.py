@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import own_state, whole_state
 from ..interface.optimizer import OptimizerWrapper, parameters_of
 from ..quantization.convert import quantized_layers
 from ..transforms.structure import is_peft_model
@@ -68,7 +69,7 @@ class TrainingState:
 
     def optimizer_states(self) -> dict[str, Any]:
         """Taken apart from the rest, because an optimizer may need the other ranks for it."""
-        return {name: optimizer.inner.state_dict() for name, optimizer in self._optimizers.items()}
+        return {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()}
 
     def collect(self, bases: Any, optimizer_states: Any, extra: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors, and what the manifest says about them."""
@@ -221,6 +222,9 @@ class _Optimizer:
         # A parameter that several models share has a name in each.
         self._names = [known.get(parameter, {f"#{index}"}) for index, parameter in enumerate(self._parameters)]
 
+    def state_dict(self) -> dict[str, Any]:
+        return whole_state(self.inner.state_dict(), self._parameters)
+
     def collect(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> dict[str, Any]:
         """Adds to `tensors`, and returns the rest."""
         others: dict[Any, Any] = {}
@@ -243,9 +247,11 @@ class _Optimizer:
 
     def read(self, folder: Path, manifest: dict[str, Any], rest: dict[str, Any]) -> dict[str, Any]:
         """Its `state_dict`."""
-        state, tensors = rest["state"], {}
+        state, tensors = own_state(rest["state"], self._parameters), {}
         for key in (key for key in manifest["tensors"] if key.startswith(self._start)):
             index, name = key.removeprefix(self._start).split("/", 1)
+            if int(index) not in state:
+                continue
             parameter, (shape, dtype) = self._parameters[int(index)], slices.shape_and_dtype(manifest, key)
             # Reused where it fits, so that the state isn't in memory twice.
             tensor = self.inner.state.get(parameter, {}).get(name)

@@ -54,6 +54,12 @@ class Mesh:
             self._groups[names] = _own_group([block.flatten().tolist() for block in self._blocks(names)])
         return self._groups.get(names, self.whole_group)
 
+    def group_of_stages(self, stages: tuple[int, ...]) -> dist.ProcessGroup:
+        """All the ranks of these stages. Every rank must make the first call."""
+        inside = self._grid[list(stages)].flatten().tolist()
+        # The others get one too: torch names some groups by how many a rank has.
+        return _own_group([part for part in (inside, np.setdiff1d(self._grid, inside).tolist()) if part])
+
     def device_mesh(self, *names: str) -> DeviceMesh:
         groups, ranks = [self.group(name) for name in names], self._own_block(names)
         return DeviceMesh.from_group(groups, get_accelerator().name, ranks, mesh_dim_names=names)

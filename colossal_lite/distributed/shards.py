@@ -1,4 +1,7 @@
-"""A tensor's local part. Treats plain tensors and DTensors alike, along whichever dimensions those are split."""
+"""A tensor's local part. Treats plain tensors and DTensors alike, along whichever dimensions those are split.
+
+A weight of another stage of a pipeline has a part with no rows.
+"""
 
 import math
 from typing import Any
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat import with_local_part
+from .stages import Absent
 
 # Where a part lies in the whole: an index with a slice for each dimension.
 Region = tuple[slice, ...]
@@ -16,6 +20,8 @@ Region = tuple[slice, ...]
 
 def local(tensor: Tensor) -> Tensor:
     """The part that this rank holds, detached. Writing to it writes to `tensor`."""
+    if isinstance(tensor, Absent):
+        return torch.empty((0, *tensor.shape[1:]), dtype=tensor.dtype, device=tensor.device)
     if isinstance(tensor, DTensor):
         with torch.no_grad():
             tensor = tensor.to_local()
@@ -29,7 +35,7 @@ def region_at(offset: Any, shape: Any) -> Region:
 def local_region(tensor: Tensor) -> Region:
     """Which part of the whole `local(tensor)` is. It may be empty."""
     if not isinstance(tensor, DTensor):
-        return region_at([0] * tensor.ndim, tensor.shape)
+        return region_at([0] * tensor.ndim, local(tensor).shape)
     (part,) = tensor.__create_chunk_list__()
     return region_at(part.offsets, part.sizes)
 

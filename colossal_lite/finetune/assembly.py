@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from .. import Booster
 from ..errors import UserError, brief
 from ..optim import AdamW8bit
-from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
+from ..plugins import FSDPQLoRAPlugin, PipelinePlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import BnbQuantizationConfig
 from ..unstacked import StackingLater
 from .failures import explain
@@ -25,9 +25,11 @@ from .settings import Settings
 
 
 def make_booster(settings: Settings) -> Booster:
-    plugin: TorchDDPPlugin | TorchFSDPPlugin
+    plugin: TorchDDPPlugin | TorchFSDPPlugin | PipelinePlugin
     if settings.plugin == "ddp":
         plugin = TorchDDPPlugin(broadcast_buffers=False, gradient_as_bucket_view=True, fp8_communication=settings.fp8)
+    elif settings.plugin == "pipeline":
+        plugin = PipelinePlugin(settings.stages)
     else:
         plugin = (FSDPQLoRAPlugin if settings.plugin == "fsdp-qlora" else TorchFSDPPlugin)(
             cpu_offload=settings.cpu_offload,

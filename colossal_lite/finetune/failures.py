@@ -92,9 +92,10 @@ def explain_exit(rank: int, status: int, settings: Settings) -> str:
 
 def memory_advice(settings: Settings) -> str:
     is_long = (settings.max_length or 0) > settings.micro_tokens * settings.context_size
+    is_fsdp = settings.plugin not in ("ddp", "pipeline")
     options = [
         ("--memory lean", settings.memory != "lean"),
-        ("a higher --context-size", settings.plugin != "ddp" and is_long),
+        ("a higher --context-size", is_fsdp and is_long),
         ("a lower --micro-tokens and --max-length", True),
         (
             "--plugin fsdp-qlora with --bits 4",
@@ -102,7 +103,7 @@ def memory_advice(settings: Settings) -> str:
         ),
         ("--plugin fsdp", settings.full and settings.plugin == "ddp"),
         ("--optimizer adamw-8bit", settings.optimizer == "adamw"),
-        ("--cpu-offload", settings.plugin != "ddp" and not settings.cpu_offload),
+        ("--cpu-offload", is_fsdp and not settings.cpu_offload),
     ]
     advice = ", ".join(option for option, helps in options if helps)
     return f"Try {advice}, or more ranks. `colossal-lite plan` shows what fits."

@@ -97,7 +97,7 @@ def prepare(settings: Settings, ranks: int, now: datetime | None = None) -> Job:
 
 
 def require_dividing(settings: Settings, ranks: int) -> None:
-    for name in ("shard_size", "context_size"):
+    for name in ("shard_size", "context_size", "stages"):
         if ranks % (size := getattr(settings, name) or 1):
             raise UserError(f"{flag(name)} {size} must divide the {ranks} ranks.")
 

@@ -49,8 +49,10 @@ class Settings:
     max_length: Annotated[int | None, Deciding(min=2, help="Tokens a sample; 2048, or the model's limit.")] = None
     nproc: Annotated[int | None, Option(min=1, help="Ranks to start; one a GPU, or 1 without any.")] = None
     plugin: Annotated[
-        Literal["ddp", "fsdp", "fsdp-qlora"] | None, Option(help="fsdp-qlora; fsdp with --full or --bits 16.")
+        Literal["ddp", "fsdp", "fsdp-qlora", "pipeline"] | None,
+        Option(help="fsdp-qlora; fsdp with --full or --bits 16."),
     ] = None
+    stages: Annotated[int | None, Option(min=1, help="Of --plugin pipeline; one a rank by default.")] = None
     shard_size: Annotated[int | None, Option(min=1, help="Shard within groups of this many ranks.")] = None
     context_size: Annotated[int, Option(min=1, help="Groups of this many ranks share each sample.")] = 1
     cpu_offload: Annotated[bool, Option("--cpu-offload", help="Keep the shards in host memory.")] = False
@@ -174,7 +176,11 @@ class Settings:
             raise UserError("--full can't train quantized weights. Use --plugin fsdp or ddp, and no --bits.")
         if plugin == "fsdp-qlora" and bits == 16:
             raise UserError("--plugin fsdp-qlora quantizes. For --bits 16 use --plugin fsdp.")
-        if plugin == "ddp" and (self.shard_size or self.context_size > 1 or self.cpu_offload):
+        if self.stages and plugin != "pipeline":
+            raise UserError("--stages needs --plugin pipeline.")
+        if self.fp8 and plugin == "pipeline":
+            raise UserError("--plugin pipeline sends no weights, and its activations exactly. Leave out --fp8.")
+        if not plugin.startswith("fsdp") and (self.shard_size or self.context_size > 1 or self.cpu_offload):
             raise UserError("--context-size, --shard-size and --cpu-offload need an FSDP plugin.")
         if (self.lora_dropout or 0) >= 1:
             raise UserError("--lora-dropout must be below 1.")

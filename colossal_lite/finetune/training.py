@@ -203,7 +203,8 @@ class Training:
         following = [self.job.train[place] for place in next(self.job.batches(self.step))]
         if not math.isfinite(loss := self.objective.token_loss(self.booster, self.model, following)):
             self._diverge(self.step, f"its update left weights that give a loss of {loss}")
-        if self.step == self.job.steps and not (self.is_from_result or any(self.optimizer.state.values())):
+        has_stepped = self.peers.any([any(self.optimizer.state.values())])[0]
+        if self.step == self.job.steps and not (self.is_from_result or has_stepped):
             raise UserError(
                 "Nothing was trained: the gradients overflowed in fp16 at every step, so all were skipped. "
                 "Use more steps, or --precision fp32 or bf16."

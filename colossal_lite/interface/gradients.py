@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from .._compat import all_gather_single, foreach_mul_, foreach_norm, sparse_values
 from ..accelerator import get_accelerator
 from ..distributed import shards
+from ..distributed.stages import homes
 
 
 def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -17,9 +19,12 @@ def local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def global_norm(parameters: Iterable[Tensor], norm_type: float) -> Tensor:
-    by_groups = defaultdict(list)
+    by_groups: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for parameter in parameters:
-        by_groups[shards.shard_groups(parameter)].append(parameter)
+        if (home := homes.get(parameter)) is None:
+            by_groups[shards.shard_groups(parameter)].append(parameter)
+        else:
+            by_groups[home.group,] += [parameter] * home.counts_here
     device = get_accelerator().get_current_device()
     norms = [torch.zeros(1, device=device)]
     for groups, members in by_groups.items():

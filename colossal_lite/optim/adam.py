@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..distributed.shards import local
+from ..distributed.stages import homes
 from ..interface.gradients import global_norm
 from . import loading, moments
 from .clipping import record_norm, scale_to_percentile
@@ -61,10 +62,11 @@ class Adam(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        # A stage of a pipeline takes part in the norm even if it has no gradient.
+        parameters = [p for group in self.param_groups for p in group["params"] if p.grad is not None or p in homes]
         if not parameters:
             return loss
-        if any(parameter.grad.is_sparse for parameter in parameters):
+        if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters):
             raise ValueError(f"{type(self).__name__} takes dense gradients. Build the embedding with sparse=False.")
         if any(group["percentile_clipping"] < 100 for group in self.param_groups):
             first = self.param_groups[0]

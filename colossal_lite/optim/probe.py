@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 
 from .._compat import step_without_hooks
 from ..distributed import shards
+from ..distributed.stages import homes
 from ..interface.optimizer import parameters_of
 from .adam import Adam
 from .adapt import is_bitsandbytes
+from .analysis import AnalysisAdam
 from .whole_steps import step_each_whole, take_whole_steps
 
 _STEPS, _TOLERANCE = 12, 1e-4
@@ -29,11 +31,10 @@ _FIX = "Use another optimizer, or TorchDDPPlugin."
 def fit_to_shards(optimizer: Optimizer) -> None:
     """Leaves alone an optimizer that is right on shards, gives whole parameters to one that isn't, or raises."""
     like = next((p for p in parameters_of(optimizer) if isinstance(p, DTensor)), None)
-    # Ours and bitsandbytes' are written, or adapted, for shards.
-    if like is None or type(optimizer) in _BY_ELEMENT or isinstance(optimizer, Adam) or is_bitsandbytes(optimizer):
+    if like is None or _steps_by_element(optimizer):
         return
-    name, closure = type(optimizer).__name__, inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is closure.empty:
+    name = type(optimizer).__name__
+    if _needs_closure(optimizer):
         raise TypeError(f"{name} can't step sharded parameters: it runs the model again inside its step. {_FIX}")
     probe = _Probe(optimizer, like)
     if probe.expected is None:
@@ -51,12 +52,35 @@ def fit_to_shards(optimizer: Optimizer) -> None:
         )
 
 
+def require_fit_for_stages(optimizer: Optimizer) -> None:
+    """A stage steps its own parameters alone."""
+    like, name = next((p for p in parameters_of(optimizer) if p in homes), None), type(optimizer).__name__
+    if isinstance(optimizer, AnalysisAdam) and like is not None:
+        raise TypeError(f"{name}'s tables would cover one stage of the pipeline alone. Use TorchFSDPPlugin.")
+    if like is None or _steps_by_element(optimizer):
+        return
+    if _needs_closure(optimizer) or (
+        (probe := _Probe(optimizer, like)).expected is not None and not probe.agrees(torch.clone, step_each_whole)
+    ):
+        raise TypeError(f"{name} can't step a pipeline: its step ties the parameters of all stages together. {_FIX}")
+
+
+def _steps_by_element(optimizer: Optimizer) -> bool:
+    # Ours and bitsandbytes' are written, or adapted, for shards.
+    return type(optimizer) in _BY_ELEMENT or isinstance(optimizer, Adam) or is_bitsandbytes(optimizer)
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
 def _first_rows(values: Tensor) -> Tensor:
     return values[:2].clone() if values.ndim else values.clone()
 
 
 class _Probe:
-    def __init__(self, optimizer: Optimizer, like: DTensor) -> None:
+    def __init__(self, optimizer: Optimizer, like: Tensor) -> None:
         self._optimizer, self._like, self._device = optimizer, like, shards.local(like).device
         # Uneven shards, none of them empty.
         self._rows = (_SIDE // (count := shards.shard_count(like)) + 4) * count - 1

@@ -4,5 +4,6 @@ from .base import DPPluginBase, Plugin
 from .ddp import TorchDDPPlugin
 from .fsdp.plugin import TorchFSDPPlugin
 from .fsdp.qlora import FSDPQLoRAPlugin
+from .pipeline.plugin import PipelinePlugin
 
-__all__ = ["DPPluginBase", "FSDPQLoRAPlugin", "Plugin", "TorchDDPPlugin", "TorchFSDPPlugin"]
+__all__ = ["DPPluginBase", "FSDPQLoRAPlugin", "PipelinePlugin", "Plugin", "TorchDDPPlugin", "TorchFSDPPlugin"]

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ..distributed import shards
+from ..distributed.stages import own_state
 from ..interface.optimizer import parameters_of
 from ..optim.adapt import adapt_optimizer
 from .several_optimizers import members_of
@@ -48,7 +49,7 @@ def _following(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
             index: {key: shards.follow_parameter(held[index], value) for key, value in entries.items()}
             if isinstance(index, int)
             else entries
-            for index, entries in state["state"].items()
+            for index, entries in own_state(state["state"], held).items()
         }
         optimizer.load_state_dict(state)
 

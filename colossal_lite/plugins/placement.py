@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from .._compat import shardable_dtype, slots
 from ..accelerator import get_accelerator
 from ..distributed import shards
 from ..distributed.peers import Peers
+from ..distributed.stages import Absent
 from ..quantization.convert import quantized_layers
 from ..transforms.context import Context
 from .meta import UnfilledGuard, compute_buffers_left_on_meta
@@ -28,11 +29,14 @@ class Placement:
         self._model, self._peers, self._context = model, peers, context
         self._device = get_accelerator().get_current_device()
         self._unfilled: list[str] = []
+        self._absent: Collection[nn.Parameter] = ()
         with peers.failing_together():
             compute_buffers_left_on_meta(model)
         self._broadcast = self._compare_ranks(broadcast_frozen)
 
-    def place_whole(self, share_buffers: bool = True) -> None:
+    def place_whole(self, share_buffers: bool = True, absent: Collection[nn.Parameter] = ()) -> None:
+        """Other stages of a pipeline hold the `absent` ones."""
+        self._absent = absent
         with self.sharding(None, set(self._model.parameters()), self._device, share_buffers):
             pass
 
@@ -49,6 +53,11 @@ class Placement:
         for name, parameter in list(self._model.named_parameters()):
             is_whole, owners = parameter in kept_whole, owners_of.pop(parameter)
             device = self._device if is_whole else storage
+            if parameter in self._absent:
+                self._from_rank_zero(name, parameter.detach())
+                outline = Absent(parameter.shape, self._context.storage_dtype(parameter), device)
+                assign(owners, nn.Parameter(outline, parameter.requires_grad))
+                continue
             if parameter in encoded or not _is_plain(parameter):
                 values = encoded.pop(parameter, parameter)
             else:
@@ -74,7 +83,7 @@ class Placement:
         for name, layer in quantized_layers(self._model).items():
             if layer.source is not None:
                 source, layer.source = self._from_rank_zero(layer.dense_name(name), layer.source), None
-                if not source.is_meta:
+                if not source.is_meta and layer.stored.values not in self._absent:
                     parts = layer.encode(source, None if layer.stored.values in kept_whole else group)
                     encoded |= zip(layer.stored[:2], (part.to(storage) for part in parts), strict=True)
         return encoded

@@ -10,14 +10,19 @@ import torch
 
 # Beyond this, a bin has enough small items that dealing them greedily already balances it.
 _REFINED_UP_TO = 64
+# What a micro-batch costs however short it is, in tokens: reading the weights, and launching the kernels. An allowance.
+FIXED_TOKENS = 128
 
 
 def deal(
-    lengths: Sequence[int], ranks: int, budget: int, costs: Sequence[float] | None = None
+    lengths: Sequence[int], ranks: int, budget: int, costs: Sequence[float] | None = None, stages: int = 1
 ) -> list[list[list[int]]]:
     """For each rank, the same number of micro-batches, alike in cost. Only a lone item may exceed `budget` tokens."""
     costs = lengths if costs is None else costs
     rounds = math.ceil(sum(min(length, budget) for length in lengths) / (ranks * budget)) or 1
+    # A pipeline takes (rounds + stages - 1) x (tokens / rounds + FIXED_TOKENS), which is least at this.
+    filling = round(math.sqrt((stages - 1) * sum(lengths) / ranks / FIXED_TOKENS))
+    rounds = max(rounds, min(filling, math.ceil(sum(length > 0 for length in lengths) / ranks)))
     while True:
         bins = _balanced_bins(costs, ranks * rounds)
         if all(sum(lengths[i] > 0 for i in members) < 2 or _load(members, lengths) <= budget for members in bins):

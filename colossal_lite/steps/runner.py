@@ -1,5 +1,6 @@
 """A whole step on ranks that each run all of the model. A plugin that splits a sample or the model overrides this."""
 
+import functools
 import math
 import numbers
 import warnings
@@ -30,12 +31,28 @@ from .custom_loss import LossFunction, loss_and_gradient
 from .items import IGNORED, Item, Sample
 
 # Run by a rank with nothing to do, which still has to take part in the others' collectives.
-_STAND_IN = Sample(np.array([0, 0]), np.array([IGNORED, 0]))
+STAND_IN = Sample(np.array([0, 0]), np.array([IGNORED, 0]))
 
 
-class _MicroBatch(NamedTuple):
+class MicroBatch(NamedTuple):
     members: list[int]
     rows: list[list[Sample]]  # As many on every rank; an empty one is for the stand-in.
+
+
+class Loss(NamedTuple):
+    """A micro-batch's part of the step's."""
+
+    value: Tensor
+    minimized: Tensor  # has the same gradient
+    has_gradient: bool = False  # from `loss_fn`, on this rank
+
+
+class Training(NamedTuple):
+    loss_of: Callable[[MicroBatch], Loss]
+    backward: Callable[[Tensor], None]
+    no_sync: Callable[[], AbstractContextManager[Any]]
+    script: Script
+    kinds: list[tuple[Any, int, bool]]  # of each micro-batch; the last part says whether it runs under no_sync
 
 
 class StepRunner:
@@ -46,6 +63,8 @@ class StepRunner:
             raise TypeError("Whole steps are for causal language models. Train this one with booster.backward().")
         self._config = self._decoder and self._decoder.config.get_text_config()
         self._packs_rows, self._ranks_a_row = False, 1
+        # Which copy of the model this rank runs, and over how many ranks each copy's blocks are spread.
+        self._copy, self._copy_count, self._stage_count = peers.rank, peers.size, 1
 
     def forward_backward(
         self,
@@ -61,7 +80,7 @@ class StepRunner:
         further = next((name for name in FURTHER_LOSSES if getattr(self._config, name, None)), None)
         if further and loss_fn is not None:
             warnings.warn(f"With a loss_fn, the term that the model's {further} asks for isn't added.", stacklevel=3)
-        total, has_gradient = torch.zeros((), dtype=torch.float64, device=self._device), False
+        loss_of = functools.partial(self._loss_of, step, loss_fn, label_count, bool(further))
         kinds = [(state, len(batch.rows), may_defer and batch is not micro_batches[-1]) for batch in micro_batches]
         with (
             self._model._running_step(),
@@ -70,27 +89,37 @@ class StepRunner:
             script.step(kinds),
         ):
             self._model._has_met = True
-            for batch, kind in zip(micro_batches, kinds, strict=True):
-                script.begin(kind)
-                with no_sync() if kind[2] else nullcontext():
-                    if loss_fn is None:
-                        parts = [self._summed_loss(row, bool(further)) for row in batch.rows]
-                        loss = minimized = torch.stack(parts).sum() / (label_count or 1)
-                    else:
-                        values = torch.cat([self._log_probs(row) for row in batch.rows])
-                        members = [step[at] for at in batch.members]
-                        loss, gradient, is_own = self._loss_and_gradient(loss_fn, members, values)
-                        # With no gradient too, backward has to enter the model as on the other ranks.
-                        minimized = values[:0].sum() if gradient is None else values.dot(gradient)
-                        has_gradient |= is_own
-                    with self._entering_backward(script):
-                        # The plugins average over the ranks, and these parts have to add up.
-                        backward(minimized * self._peers.size)
-                total += loss.detach()
-            has_gradient = script.close(has_gradient)[1]
+            parts, flags = zip(
+                *self._train(micro_batches, Training(loss_of, backward, no_sync, script, kinds)), strict=True
+            )
+            has_gradient = script.close(any(flags))[1]
         if loss_fn is not None and label_count and not has_gradient:
             warnings.warn("No result of loss_fn has a gradient. Compute it from log_probs, in tensors.", stacklevel=3)
-        return self._sum_over_ranks(total).to(loss.dtype)
+        return self._sum_over_ranks(torch.stack(parts).sum(dtype=torch.float64)).to(parts[-1].dtype)
+
+    def _train(self, micro_batches: list[MicroBatch], training: Training) -> list[tuple[Tensor, bool]]:
+        """This rank's parts of the loss, each with its `has_gradient`."""
+        parts = []
+        for batch, kind in zip(micro_batches, training.kinds, strict=True):
+            training.script.begin(kind)
+            with training.no_sync() if kind[2] else nullcontext():
+                loss = training.loss_of(batch)
+                with self._entering_backward(training.script):
+                    # The plugins average over the ranks, and these parts have to add up.
+                    training.backward(loss.minimized * self._peers.size)
+            parts.append((loss.value.detach(), loss.has_gradient))
+        return parts
+
+    def _loss_of(
+        self, step: list[Item], loss_fn: LossFunction | None, label_count: int, is_models_own: bool, batch: MicroBatch
+    ) -> Loss:
+        if loss_fn is None:
+            loss = torch.stack([self._summed_loss(row, is_models_own) for row in batch.rows]).sum() / (label_count or 1)
+            return Loss(loss, loss)
+        values = torch.cat([self._log_probs(row) for row in batch.rows])
+        loss, gradient, is_own = self._loss_and_gradient(loss_fn, [step[at] for at in batch.members], values)
+        # With no gradient too, backward has to enter the model as on the other ranks.
+        return Loss(loss, values[:0].sum() if gradient is None else values.dot(gradient), is_own)
 
     @torch.no_grad()
     def log_probs(self, given: Iterable[Any], micro_tokens: int) -> list[Any]:
@@ -98,12 +127,19 @@ class StepRunner:
         sizes = [sum(sample.label_count for sample in item.samples) for item in step]
         values = torch.zeros(sum(sizes), device=self._device)
         by_item = values.split(sizes)
+
+        def keep(batch: MicroBatch) -> None:
+            own = torch.cat([self._log_probs(row) for row in batch.rows]).split([sizes[at] for at in batch.members])
+            for index, part in zip(batch.members, own, strict=True):
+                by_item[index].copy_(part)
+
         with _evaluating(self._model), self._model._running_step(), failing_at_meetings(self._peers):
-            for members, rows in micro_batches:
-                own = torch.cat([self._log_probs(row) for row in rows]).split([sizes[index] for index in members])
-                for index, part in zip(members, own, strict=True):
-                    by_item[index].copy_(part)
+            self._evaluate(micro_batches, keep)
         return items.split_by_item(self._sum_over_ranks(values), step)
+
+    def _evaluate(self, micro_batches: list[MicroBatch], keep: Callable[[MicroBatch], None]) -> None:
+        for batch in micro_batches:
+            keep(batch)
 
     @torch.no_grad()
     def generate(self, given: Iterable[Any], seed: int, options: dict[str, Any]) -> list[list[int]]:
@@ -114,11 +150,14 @@ class StepRunner:
         _require_same("generate", "prompts and options", digests)
         seed = self._peers.gather(seed)[0]
         longest_first = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        own = {index: prompts[index] for index in longest_first[self._peers.rank :: self._peers.size]}
-        with _evaluating(self._model), failing_at_meetings(self._peers), self._model._running_unevenly():
+        own = {index: prompts[index] for index in longest_first[self._copy :: self._copy_count]}
+        with _evaluating(self._model), failing_at_meetings(self._peers), self._generating():
             answers = generator.answer(own, seed)
         everyones = {index: answer for part in self._peers.gather(answers) for index, answer in part.items()}
         return [everyones[index] for index in range(len(prompts))]
+
+    def _generating(self) -> AbstractContextManager[None]:
+        return self._model._running_unevenly()
 
     @property
     def _vocabulary(self) -> float:
@@ -129,7 +168,7 @@ class StepRunner:
 
     def _deal(
         self, call: str, given: Iterable[Any], micro_tokens: int, *shared: Any
-    ) -> tuple[list[Item], list[_MicroBatch]]:
+    ) -> tuple[list[Item], list[MicroBatch]]:
         """The step, and this rank's part of it. The ranks have to agree on `shared` too."""
         with failing_at_meetings(self._peers, ends_with_meeting=True):
             if not isinstance(micro_tokens, numbers.Integral) or micro_tokens < 1:
@@ -146,13 +185,13 @@ class StepRunner:
 
         costs = [sum(dealing.cost(self._config, len(s.ids), s.label_count) for s in samples) for samples in run]
         # The ranks that share a row are neighbours.
-        group, groups = self._peers.rank // self._ranks_a_row, self._peers.size // self._ranks_a_row
-        dealt, micro_batches = dealing.deal(lengths, groups, budget if packs else 1, costs), []
+        group, groups = self._copy // self._ranks_a_row, self._copy_count // self._ranks_a_row
+        dealt, micro_batches = dealing.deal(lengths, groups, budget if packs else 1, costs, self._stage_count), []
         for side_by_side in zip(*dealt, strict=True):
             samples = [[sample for index in members for sample in run[index]] for members in side_by_side]
             own, most = samples[group], max(1, *map(len, samples))
             rows = [own] if packs else [own[at : at + 1] for at in range(most)]
-            micro_batches.append(_MicroBatch(side_by_side[group], rows))
+            micro_batches.append(MicroBatch(side_by_side[group], rows))
         return step, micro_batches
 
     def _packs(self, longest: int) -> bool:
@@ -168,13 +207,13 @@ class StepRunner:
 
     def _summed_loss(self, row: list[Sample], is_models_own: bool) -> Tensor:
         if is_models_own:
-            on_host = dealing.pack(row or [_STAND_IN], with_positions=self._packs_rows)
+            on_host = dealing.pack(row or [STAND_IN], with_positions=self._packs_rows)
             with self._on_device(on_host) as inputs, returning(self._model.unwrap(), attrgetter("loss")):
                 return self._model(**inputs) * sum(sample.label_count for sample in row)
-        return self._cross_entropy(row or [_STAND_IN], "sum") * bool(row)
+        return self._cross_entropy(row or [STAND_IN], "sum") * bool(row)
 
     def _log_probs(self, row: list[Sample]) -> Tensor:
-        return -self._cross_entropy(row or [_STAND_IN], "none")[: None if row else 0]
+        return -self._cross_entropy(row or [STAND_IN], "none")[: None if row else 0]
 
     def _cross_entropy(self, row: list[Sample], reduction: str) -> Tensor:
         inputs = dealing.pack(row, with_positions=self._packs_rows)

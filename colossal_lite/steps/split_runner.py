@@ -33,7 +33,7 @@ class SplitStepRunner(StepRunner):
     def forward_backward(self, *args: Any, **kwargs: Any) -> Tensor:
         # Its config or its adapter may have changed since boost().
         require_splittable(self._model.unwrap())
-        with splitting(self._config), _drawing_apart(self._group.rank, self._device):
+        with splitting(self._config), drawing_apart(self._group.rank, self._device):
             return super().forward_backward(*args, **kwargs)
 
     def log_probs(self, given: Iterable[Any], micro_tokens: int) -> list[Any]:
@@ -63,7 +63,7 @@ class SplitStepRunner(StepRunner):
 
 
 @contextmanager
-def _drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
+def drawing_apart(rank: int, device: torch.device) -> Iterator[None]:
     """Ranks are often seeded alike, and neighbouring tokens would then share their dropout masks."""
 
     def states() -> Tensor:

@@ -15,12 +15,14 @@ from safetensors import safe_open
 from transformers.models.phimoe import modeling_phimoe
 
 from colossal_lite import Booster
-from colossal_lite.distributed import shards
+from colossal_lite.errors import CutRefusedError
 from colossal_lite.interface import OptimizerWrapper
 from colossal_lite.kernels import tiled_attention
-from colossal_lite.plugins import FSDPQLoRAPlugin, TorchFSDPPlugin
+from colossal_lite.plugins import FSDPQLoRAPlugin, PipelinePlugin, TorchFSDPPlugin
+from colossal_lite.plugins.pipeline.trial import decodes_with_cache
 from colossal_lite.steps.dealing import pack
 from tests.experts.common import round_like
+from tests.models import gradients
 from tests.ranks import relative_error
 from tests.steps.common import plain_loss
 from tests.zoo.configs import tiny_model
@@ -53,7 +55,8 @@ def trained(model):
 
 
 def take_gradients(model):
-    parts = [torch.zeros(p.shape) if p.grad is None else shards.whole(p.grad) for p in trained(model)]
+    found = gradients(model)
+    parts = [found.get(name, torch.zeros(p.shape)) for name, p in sorted(model.named_parameters()) if p.requires_grad]
     model.zero_grad()
     return torch.cat([part.flatten().float() for part in parts])
 
@@ -183,7 +186,7 @@ class Architecture:
         require_same_whole_step(booster, model, stock)
         paths = {"packed_attention": "attention", "lean_norms": "norms", "fused_loss": "loss"}
         applied = ", ".join(word for name, word in paths.items() if model.transform_report()[name].applied)
-        return packing, applied, self.long_rows()
+        return packing, applied, self.long_rows(), self.pipeline()
 
     def long_rows(self):
         """In tiles and with offload; and over both ranks, unless the model is refused."""
@@ -197,9 +200,20 @@ class Architecture:
         require_same_whole_step(booster, model, self.stock(self.load(), "dense"))
         return outcome
 
+    def pipeline(self):
+        try:
+            booster, model = self.boost(PipelinePlugin(), "dense")
+        except CutRefusedError:
+            return "refused"
+        require_same_whole_step(booster, model, stock := self.stock(self.load(), "dense"))
+        prompt, options = samples_of(0)[2][0], {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+        expected = stock.generate(input_ids=prompt[None], **options)[:, len(prompt) :].tolist()
+        require(booster.generate(model, [prompt], **options) == expected, "pipeline: other tokens were generated")
+        return "yes" if decodes_with_cache(model.get_base_model(), model._stage.cut) else "no cache"
+
     def bf16(self):
         """Some fast paths run only in 16 bits. With them, the gradients must be about as near to fp32's as without."""
-        batch, gradients, choices = packed(self.own[:1]), [], []
+        batch, results, choices = packed(self.own[:1]), [], []
         for dtype, fast_paths in ((torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)):
             model = self.stock(self.load(dtype=dtype), "dense")
             with mock.patch.object(tiled_attention, "is_faster_here", return_value=True):
@@ -207,8 +221,8 @@ class Architecture:
                 model = Booster(mixed_precision=precision, fast_paths=fast_paths).boost(model)[0]
             with same_routing(choices):
                 model(**batch).loss.backward()
-            gradients.append(take_gradients(model))
-        stock, ours = (relative_error(rounded, gradients[0]) for rounded in gradients[1:])
+            results.append(take_gradients(model))
+        stock, ours = (relative_error(rounded, results[0]) for rounded in results[1:])
         require(ours < 3 * stock + 0.02, f"bf16: the gradients are off by {ours}, and by {stock} with no fast path")
 
     def qlora_and_merge(self):

@@ -20,10 +20,10 @@ def write(rows, untried):
         groups[cells].append(model_type)
     lines = [
         f"With transformers {transformers.__version__}, these {len(rows)} pass:\n",
-        "| Packed samples | Fast paths | Long rows | `model_type` |\n|---|---|---|---|",
+        "| Packed samples | Fast paths | Long rows | Pipeline | `model_type` |\n|---|---|---|---|---|",
         *(
-            f"| {packing} | {paths or 'none'} | {long} | {_listed(groups[packing, paths, long])} |"
-            for packing, paths, long in sorted(groups)
+            f"| {packing} | {paths or 'none'} | {long} | {cut} | {_listed(groups[packing, paths, long, cut])} |"
+            for packing, paths, long, cut in sorted(groups)
         ),
         f"\nNot tried, as their tiny models don't run under stock transformers: {_listed(untried)}.\n\n",
     ]
@@ -33,10 +33,10 @@ def write(rows, untried):
 def read():
     """The version of transformers, and each architecture's cells."""
     table = _TABLE.search(PAGE.read_text())
-    _header, *lines = re.findall(r"^\| (.+) \| (.+) \| (.+) \| (`.+`) \|$", table[0], re.MULTILINE)
+    _header, *lines = re.findall(r"^\| (.+) \| (.+) \| (.+) \| (.+) \| (`.+`) \|$", table[0], re.MULTILINE)
     rows = {
-        name: (packing, paths.replace("none", ""), long)
-        for packing, paths, long, names in lines
+        name: (packing, paths.replace("none", ""), long, cut)
+        for packing, paths, long, cut, names in lines
         for name in names.split("`")[1::2]
     }
     return table[1], rows

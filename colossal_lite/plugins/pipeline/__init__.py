@@ -1,0 +1,1 @@
+"""Each rank holds a run of the blocks, and sends the next one its activations."""
