@@ -98,6 +98,7 @@ CALLS = {
     "check_reduction=False, gradient_as_bucket_view=False, static_graph=False, fp8_communication=False",
     "plugins.TorchFSDPPlugin": FSDP,
     "plugins.FSDPQLoRAPlugin": FSDP,
+    "plugins.PipelinePlugin": "stages=None",
     "interface.ModelWrapper": "module",
     "interface.OptimizerWrapper": "optim",
     "cluster.DistCoordinator": "",
@@ -158,6 +159,7 @@ METHODS = {
     "plugins.TorchDDPPlugin": DP_PLUGIN,
     "plugins.TorchFSDPPlugin": DP_PLUGIN,
     "plugins.FSDPQLoRAPlugin": DP_PLUGIN,
+    "plugins.PipelinePlugin": DP_PLUGIN,
     "interface.ModelWrapper": {"unwrap": "", "transform_report": ""},
     "interface.OptimizerWrapper": {
         **dict.fromkeys(("step", "state_dict", "unwrap"), ""),

@@ -86,7 +86,7 @@ def whole(tensor: Tensor) -> Tensor:
 def laid_out_like(like: Tensor, part: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     """Joins each rank's `part` into a tensor of `shape` (default: `like`'s), sharded as `like` is. Sends nothing."""
     if not isinstance(like, DTensor):
-        return part
+        return Absent(shape or like.shape, part.dtype, part.device) if isinstance(like, Absent) else part
     if shape is not None or part.dtype != like.dtype or not like.is_contiguous():
         # from_local() would move an offloaded part to the mesh's device, but leaves a meta tensor where it is.
         full = torch.empty(like.shape if shape is None else shape, device="meta")

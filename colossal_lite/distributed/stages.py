@@ -45,7 +45,7 @@ class Absent(Tensor):
         raise RuntimeError(_ELSEWHERE)
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "grad" and sys._getframe(1).f_code.co_name == "clip_grad_norm_":
+        if name == "grad" and sys._getframe(1).f_code.co_qualname.startswith("clip_grad_norm_"):
             raise RuntimeError(
                 "clip_grad_norm_() would see one stage's gradients alone. Call optimizer.clip_grad_by_norm(), which "
                 "takes the whole model's norm."

@@ -40,6 +40,7 @@ CHECKS = [
     Check("DDP", training.ddp, _PLUGIN),
     Check("FSDP", training.fsdp, f"Use TorchDDPPlugin if its check passed. {_PLUGIN}"),
     Check("FSDP-QLoRA", training.fsdp_qlora, f"Mend FSDP or the 4-bit layers first, if they failed. {_VERSIONS}"),
+    Check("pipeline", training.pipeline, f"Use TorchFSDPPlugin if its check passed. {_LINK}"),
     Check("4-bit layers", quantizers.layers_4bit, _BITSANDBYTES),
     Check("8-bit layers", quantizers.layers_8bit, _BITSANDBYTES),
     Check("experts", quantizers.experts, f"Only mixtures of experts need this. {_VERSIONS}"),

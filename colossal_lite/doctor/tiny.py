@@ -12,6 +12,7 @@ from .. import Booster
 from .._compat import tree_map_only
 from ..accelerator import get_accelerator
 from ..distributed import shards
+from ..distributed.stages import Absent, stage_peers
 from ..steps.dealing import pack
 from .outcomes import relative_error
 
@@ -23,12 +24,12 @@ _VOCABULARY, _TOKENS_A_RANK = 251, 48
 _MAX_NORM = 0.1
 
 
-def llama(seed: int = 0) -> Any:
+def llama(seed: int = 0, layers: int = 2) -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=2, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=layers, **sizes))
     # Values that every 16-bit dtype holds, so that a cast of the base changes nothing.
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().half().float()
@@ -53,7 +54,10 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def flat_weights(model: nn.Module) -> Tensor:
-    return torch.cat([shards.whole(parameter).cpu().float().flatten() for parameter in trainable(model)])
+    weights = enumerate(trainable(model))
+    own = {at: shards.whole(weight).cpu().float().flatten() for at, weight in weights if not isinstance(weight, Absent)}
+    everyones = {at: values for stage in stage_peers(model.parameters()).gather(own) for at, values in stage.items()}
+    return torch.cat([everyones[at] for at in sorted(everyones)])
 
 
 def samples_of(rank: int, step: int, packed: bool) -> list[Tensor]:

@@ -13,7 +13,7 @@ from ..accelerator import get_accelerator, native_dtypes
 from ..distributed.mesh import host_group
 from ..distributed.peers import Peers
 from ..optim import AdamW8bit
-from ..plugins import FSDPQLoRAPlugin, TorchDDPPlugin, TorchFSDPPlugin
+from ..plugins import FSDPQLoRAPlugin, PipelinePlugin, TorchDDPPlugin, TorchFSDPPlugin
 from ..quantization import FP8Config, quantize_model
 from ..quantization.config import default_quantization
 from ..quantization.convert import quantized_layers
@@ -54,6 +54,12 @@ def fsdp_qlora() -> str:
     booster = Booster(plugin=FSDPQLoRAPlugin())
     error = Run(booster, with_lora(llama(), booster)).train().error_against(train_plainly(with_lora(dense)))
     return within("peft on the dequantized base", {"fp32": (error, _FP32)})
+
+
+def pipeline() -> str:
+    layers = dist.get_world_size() + 1
+    trained = WholeStepRun(Booster(plugin=PipelinePlugin()), llama(layers=layers)).train(packed=True)
+    return within(_PLAIN, {"fp32": (trained.error_against(train_plainly(llama(layers=layers), packed=True)), _FP32)})
 
 
 def precision() -> str:

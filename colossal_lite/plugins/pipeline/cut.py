@@ -2,19 +2,13 @@
 
 import functools
 import itertools
-import math
+import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-
-from ...quantization.convert import quantized_layers
-from ...transforms.context import Context
-
-# A trained weight comes with its gradient and Adam's two moments.
-_COPIES_OF_TRAINED = 4
 
 
 class Parts(NamedTuple):
@@ -24,6 +18,7 @@ class Parts(NamedTuple):
     blocks: tuple[str, ...]  # in the order in which they run
     head: str
     idle: tuple[str, ...]  # blocks that text doesn't pass, such as a vision tower's
+    products: tuple[int, ...]  # of each block, and of the head
 
 
 class Load(NamedTuple):
@@ -62,28 +57,22 @@ class Cut:
         return {name: tuple(sorted(found[parameter])) for name, parameter in model.named_parameters()}
 
 
-def balanced_counts(decoder: Any, parts: Parts, stages: int, context: Context) -> tuple[int, ...]:
-    config = decoder.config.get_text_config()
-
-    def load(path: str) -> Load:
-        return load_of(decoder.get_submodule(path), config, context)
-
-    first = sum(load(path).size for path in (*parts.embeddings, *parts.idle))
-    return balance(Load(first, 0), list(map(load, parts.blocks)), load(parts.head), stages)
+def balanced_counts(parts: Parts, stages: int, size_of: Callable[[str], int]) -> tuple[int, ...]:
+    *blocks, head = map(Load, map(size_of, (*parts.blocks, parts.head)), parts.products)
+    return balance(Load(sum(map(size_of, (*parts.embeddings, *parts.idle))), 0), blocks, head, stages)
 
 
-def load_of(module: nn.Module, config: Any, context: Context) -> Load:
-    """Its bytes, and the weights that a token is multiplied with."""
-    copies = {parameter: _COPIES_OF_TRAINED if parameter.requires_grad else 1 for parameter in module.parameters()}
-    size = sum(p.numel() * context.storage_dtype(p).itemsize * count for p, count in copies.items())
-    shapes = [p.shape for p in copies if p.ndim > 1] + [layer.shape for layer in quantized_layers(module).values()]
-    return Load(size, sum(products(shape, config) for shape in shapes))
+def training_bytes(stored_bytes: int, trains: bool) -> int:
+    """A trained weight comes with its gradient and Adam's two moments."""
+    return stored_bytes * (4 if trains else 1)
 
 
-def products(shape: Sequence[int], config: Any) -> int:
-    """Of one token with a weight. Of a stack of experts it meets only a few."""
+def products(module: nn.Module, config: Any) -> int:
+    """How many of its weights a token is multiplied with. Of a stack of experts it meets only a few."""
     chosen = getattr(config, "num_experts_per_tok", None)
-    return math.prod(shape[1:]) * (min(chosen, shape[0]) if len(shape) == 3 and isinstance(chosen, int) else shape[0])
+    chosen = chosen if isinstance(chosen, int) else sys.maxsize
+    shapes = (parameter.shape for parameter in module.parameters() if parameter.ndim > 1)
+    return sum(shape[1:].numel() * (min(shape[0], chosen) if len(shape) == 3 else shape[0]) for shape in shapes)
 
 
 def balance(first: Load, blocks: Sequence[Load], last: Load, stages: int) -> tuple[int, ...]:

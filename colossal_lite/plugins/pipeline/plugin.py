@@ -11,6 +11,7 @@ from ...transforms.context import Context
 from ...transforms.structure import language_model
 from ..base import WrappingPlugin
 from ..placement import Placement
+from .cut import Cut, training_bytes
 from .model import PipelineModel
 from .runner import PipelineRunner
 from .stage import Stage
@@ -36,12 +37,12 @@ class PipelinePlugin(WrappingPlugin):
     def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
         # So that a model that is refused can still go to another plugin.
         with self._named_mesh.peers.failing_together():
-            choose_cut(model, self._named_mesh.size("stage"), context)
+            cut_of(model, self._named_mesh.size("stage"), context)
         return model
 
     def _wrap(self, model: nn.Module, context: Context) -> ModelWrapper:
         mesh = self._named_mesh
-        stage = Stage(choose_cut(model, mesh.size("stage"), context), mesh.rank("stage"))
+        stage = Stage(cut_of(model, mesh.size("stage"), context), mesh.rank("stage"))
         holders = stage.cut.holders(model, language_model(model))
         absent = {parameter for name, parameter in model.named_parameters() if stage.index not in holders[name]}
         Placement(model, mesh.peers, context).place_whole(absent=absent)
@@ -51,3 +52,11 @@ class PipelinePlugin(WrappingPlugin):
         if not issubclass(type(model), PipelineModel):
             raise TypeError("This model wasn't boosted with a PipelinePlugin. Use the Booster that boosted it.")
         return PipelineRunner(model, self._named_mesh.peers)  # type: ignore[arg-type]
+
+
+def cut_of(model: nn.Module, stages: int, context: Context) -> Cut:
+    def size_of(path: str) -> int:
+        weights = language_model(model).get_submodule(path).parameters()
+        return sum(training_bytes(p.numel() * context.storage_dtype(p).itemsize, p.requires_grad) for p in weights)
+
+    return choose_cut(model, stages, size_of)

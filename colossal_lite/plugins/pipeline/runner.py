@@ -6,6 +6,7 @@ as stages, and a stage that raises leaves the others waiting.
 
 import functools
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -94,7 +95,7 @@ class PipelineRunner(StepRunner):
             if self._stage.is_last:
                 return on_last_stage(batch), outgoing
             for row in batch.rows:
-                with patched(self._head, "forward", end_of_stage), suppress(EndOfStage):
+                with self._head.register_forward_pre_hook(end_of_stage), suppress(EndOfStage):
                     self._cross_entropy(row or [STAND_IN], "sum")
         return None, outgoing
 
@@ -120,8 +121,10 @@ class PipelineRunner(StepRunner):
             raise self._error
 
     def generate(self, given: Any, seed: int, options: dict[str, Any]) -> list[list[int]]:
-        has_cache = decodes_with_cache(self._decoder, self._stage.cut)
-        return super().generate(given, seed, options if has_cache else options | {"use_cache": False})
+        if options.get("use_cache", True) and not decodes_with_cache(self._decoder, self._stage.cut):
+            warnings.warn("This model's cache can't be split over stages, so each token reruns its row.", stacklevel=3)
+            options = options | {"use_cache": False}
+        return super().generate(given, seed, options)
 
     @contextmanager
     def _generating(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from ..._compat import tree_leaves, tree_map_only
 from ...transforms.structure import is_instance
 from .cut import Cut
 
+_CACHES = "transformers.cache_utils"
 NEEDS_WHOLE_STEPS = (
     "Under PipelinePlugin a rank holds only a part of the model, so it can't be called. On every rank, call "
     "booster.forward_backward(model, items, optimizer) to train, booster.log_probs(model, items) to score, or "
@@ -147,7 +148,7 @@ def _cache_layers(block: nn.Module, position: int) -> list[int]:
 
 def _count_tokens(arguments: dict[Any, Any], layers: list[int]) -> None:
     """A model may ask any layer of its cache how far it has come. Those of other stages keep one number a token."""
-    cache = next((v for v in arguments.values() if is_instance(v, "transformers.cache_utils", "Cache")), None)
+    cache = next((v for v in arguments.values() if is_instance(v, _CACHES, "Cache")), None)
     if cache is None:
         return
     hidden = next(value for value in arguments.values() if isinstance(value, Tensor))
@@ -156,5 +157,11 @@ def _count_tokens(arguments: dict[Any, Any], layers: list[int]) -> None:
         layer = cache.layers[index] if index < len(cache.layers) else None
         if hasattr(layer, "update_conv_state"):
             cache.update_conv_state(marks[..., 0], index)
-        if layer is None or hasattr(layer, "keys"):
-            cache.update(marks, marks, index)
+        if layer is None or is_instance(layer, _CACHES, "CacheLayerMixin"):
+            # A tuned prefix, or a static cache, has given the layer its shapes already.
+            held = (getattr(layer, name, None) for name in ("keys", "values"))
+            cache.update(*(_like_held(marks, states) for states in held), index)
+
+
+def _like_held(marks: Tensor, held: Tensor | None) -> Tensor:
+    return marks if held is None or held.ndim < 4 else marks.to(held.dtype).expand(-1, held.shape[1], -1, held.shape[3])

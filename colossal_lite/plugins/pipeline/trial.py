@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from ...distributed.stages import Absent
 from ...errors import CutRefusedError, brief
-from ...transforms.context import Context
 from ...transforms.patching import patched, swapped_tensors
 from ...transforms.stand_in import try_on_stand_in
 from ...transforms.structure import adds_virtual_tokens, find_blocks, language_model
-from .cut import Cut, Parts, balanced_counts
+from .cut import Cut, Parts, balanced_counts, products
 from .stage import EndOfStage, Stage, end_of_stage
 
 _TOKENS, _PROMPT = 9, 7
@@ -23,12 +22,12 @@ _CPU = torch.device("cpu")
 _results: dict[tuple[Any, ...], Any] = {}
 
 
-def choose_cut(model: Any, stages: int, context: Context) -> Cut:
-    """The leanest that gives the whole model's logits."""
+def choose_cut(model: Any, stages: int, size_of: Callable[[str], int]) -> Cut:
+    """The leanest that gives the whole model's logits. `size_of` gives the bytes at a path in the decoder."""
     if (decoder := language_model(model)) is None:
         raise CutRefusedError("it isn't a transformers causal language model")
     if stages == 1:
-        return Cut(Parts((), ("",), "", ()), (1,))
+        return Cut(Parts((), ("",), "", (), ()), (1,))
     require_even_passes(decoder.config.get_text_config())
     if isinstance(parts := _tried(decoder, _find_parts), str):
         raise CutRefusedError(parts)
@@ -37,7 +36,7 @@ def choose_cut(model: Any, stages: int, context: Context) -> Cut:
     # Some models hand the embeddings to later blocks too, and a tuned prompt calls them from outside the model.
     choices = [parts] * (not adds_virtual_tokens(model)) + [parts._replace(embeddings=())]
     for choice in choices:
-        counts = balanced_counts(decoder, choice, stages, context)
+        counts = balanced_counts(choice, stages, size_of)
         for cut in (Cut(choice, counts), Cut(choice, counts, sends_all=True)):
             if (outcome := _tried(decoder, _gives_the_same, cut)) is True:
                 return cut
@@ -87,7 +86,8 @@ def _find_parts(model: Any) -> Parts | str:
     embeddings = dict.fromkeys(called[: called.index(running[0])])
     idle = (block for block in blocks if block not in running)
     first, middle, rest = (tuple(map(paths.__getitem__, modules)) for modules in (embeddings, running, idle))
-    return Parts(first, middle, paths[head], rest)
+    work = tuple(products(module, model.config.get_text_config()) for module in (*running, head))
+    return Parts(first, middle, paths[head], rest, work)
 
 
 def _gives_the_same(cut: Cut, model: Any) -> bool:
