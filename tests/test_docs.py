@@ -47,7 +47,7 @@ def readme_loop_under_each_plugin(folder):
     records = ({"prompt": f"Double {7**n}.", "completion": str(2 * 7**n)} for n in range(40))
     Path("train.jsonl").write_text("\n".join(map(json.dumps, records)))
     names = {"torch": torch, "LoraConfig": LoraConfig, "AutoModelForCausalLM": AutoModelForCausalLM}
-    for plugin in ("FSDPQLoRAPlugin", "TorchDDPPlugin", "TorchFSDPPlugin"):
+    for plugin in ("FSDPQLoRAPlugin", "TorchDDPPlugin", "TorchFSDPPlugin", "PipelinePlugin"):
         torch.manual_seed(0)
         swapped = loop.replace("FSDPQLoRAPlugin", plugin).replace('"adapter"', repr(plugin))
         exec(swapped, names | {"name": "base", "AutoTokenizer": AutoTokenizer})
@@ -57,7 +57,7 @@ def readme_loop_under_each_plugin(folder):
 def test_swapping_the_readmes_plugin_keeps_the_result(tmp_path):
     run_unlaunched(1, readme_loop_under_each_plugin, tmp_path)
     first, *others = map(load_file, tmp_path.glob("*Plugin/adapter_model.safetensors"))
-    assert len(others) == 2 and all(weight.any() for weight in first.values())
+    assert len(others) == 3 and all(weight.any() for weight in first.values())
     for other in others:
         assert_close(other, first, 1e-4)
 

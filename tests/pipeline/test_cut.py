@@ -51,6 +51,12 @@ def test_blocks_that_share_what_does_not_travel_are_refused():
         cut_of(Gossiping(deep().config), 2, Context())
 
 
+def test_a_model_that_lacks_a_block_of_its_config_is_refused():
+    del (model := deep()).model.layers[4]
+    with pytest.raises(ValueError, match=r"has no model\.layers\.4"):
+        cut_of(model, 2, Context())
+
+
 def test_a_step_that_fits_one_micro_batch_is_split_to_keep_the_stages_busy():
     counts = [len(deal([100] * 16, 1, 2048, stages=stages)[0]) for stages in (1, 2, 4, 64)]
     assert counts == [1, 4, 6, 16]
