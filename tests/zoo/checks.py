@@ -214,7 +214,12 @@ class Architecture:
             # Some tiny models' caches have the wrong depth.
             expected = stock.generate(input_ids=prompt[None], **(options := options | {"use_cache": False}))
             expected = expected[:, len(prompt) :].tolist()
-        require(booster.generate(model, [prompt], **options) == expected, "pipeline: other tokens were generated")
+        try:
+            require(booster.generate(model, [prompt], **options) == expected, "pipeline: other tokens were generated")
+        except RuntimeError as error:
+            if "share more in generation" not in str(error):
+                raise
+            return "no generation"
         return "yes" if has_cache else "no cache"
 
     def bf16(self):

@@ -145,14 +145,19 @@ class PipelineRunner(StepRunner):
         mark = 1 | items.digest(None, [] if ids is None else [ids.cpu().numpy()])
 
         def call_head(head: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-            logits = head(*args, **kwargs) if stage.is_last else NOTHING
+            logits: Any = head(*args, **kwargs) if stage.is_last else NOTHING
+            if stage.is_last and logits.isnan().any():
+                raise RuntimeError(
+                    "The logits are NaN: the weights have diverged, or this model's blocks share more in generation "
+                    "than the stages send. For the latter, use TorchFSDPPlugin."
+                )
             self._meet_with(mark)
             self._swap(AFTER, outgoing, receives=False)
             for _ in range(stage.index + 1, stage.count):
                 self._meet_with(mark)
             logits = logits if stage.is_last else self._swap(AFTER)
             self._swap(BEFORE, logits, receives=False)
-            return logits  # type: ignore[return-value]
+            return logits
 
         for _ in range(stage.index):
             self._meet_with(mark)

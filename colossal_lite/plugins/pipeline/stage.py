@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat import tree_leaves, tree_map_only
+from ..._compat import tree_map_only
 from ...transforms.structure import is_instance
 from .cut import Cut
+from .link import tensors_in
 
 _CACHES = "transformers.cache_utils"
 NEEDS_WHOLE_STEPS = (
@@ -52,6 +53,7 @@ class _Passes:
     # The dicts that came to a block empty, by their ids.
     filled: dict[int, Any] = field(default_factory=dict)
     latest: Any = None
+    tokens: Any = None  # the present pass's ids or embeddings
 
 
 class Stage:
@@ -81,6 +83,7 @@ class Stage:
     def _call_decoder(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._passes is None:
             raise RuntimeError(NEEDS_WHOLE_STEPS)
+        self._passes.tokens = tensors_in([*args[:1], kwargs.get("inputs_embeds"), kwargs.get("input_ids")])[0]
         return forward(*args, **kwargs)
 
     def _call(self, path: str, cache_layers: list[int] | None, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,7 +100,7 @@ class Stage:
         arguments = dict(enumerate(args)) | kwargs
         passes.filled |= {id(v): v for v in arguments.values() if isinstance(v, MutableMapping) and not v}
         if stage != self.index:
-            _count_tokens(arguments, cache_layers or [])
+            _count_tokens(arguments, cache_layers or [], passes.tokens)
         if stage > self.index:
             return passes.latest
         if stage == self.index:
@@ -117,7 +120,7 @@ class Stage:
 
     def _noted(self, path: str, outputs: Any, arguments: dict[Any, Any], passes: _Passes) -> Call:
         is_sent, left = path == self._last_block, {}
-        hidden = next(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+        hidden = tensors_in(outputs)[0]
         if is_sent:
             passes.latest = outputs
             left = {name: dict(value) for name, value in arguments.items() if id(value) in passes.filled}
@@ -142,17 +145,17 @@ def _nans(blank: Blank, device: torch.device, is_writable: bool) -> Tensor:
 
 
 def _cache_layers(block: nn.Module, position: int) -> list[int]:
-    named = (vars(module).get("layer_idx") for module in block.modules())
+    named = (vars(module).get("layer_idx") for module in block.modules() if module is not block)
     return sorted({index for index in named if isinstance(index, int)}) or [position]
 
 
-def _count_tokens(arguments: dict[Any, Any], layers: list[int]) -> None:
+def _count_tokens(arguments: dict[Any, Any], layers: list[int], tokens: Tensor) -> None:
     """A model may ask any layer of its cache how far it has come. Those of other stages keep one number a token."""
     cache = next((v for v in arguments.values() if is_instance(v, _CACHES, "Cache")), None)
     if cache is None:
         return
-    hidden = next(value for value in arguments.values() if isinstance(value, Tensor))
-    marks = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+    cache = getattr(cache, "self_attention_cache", cache)
+    marks = torch.zeros(len(tokens), 1, tokens.shape[1], 1, device=tokens.device)
     for index in (index for index in layers if index < len(cache.layers) or cache.layer_class_to_replicate):
         layer = cache.layers[index] if index < len(cache.layers) else None
         if hasattr(layer, "update_conv_state"):

@@ -13,7 +13,7 @@ from ...distributed.stages import Absent
 from ...errors import CutRefusedError, brief
 from ...transforms.patching import patched, swapped_tensors
 from ...transforms.stand_in import try_on_stand_in
-from ...transforms.structure import adds_virtual_tokens, find_blocks, language_model
+from ...transforms.structure import adds_virtual_tokens, find_blocks, holds_cache, language_model
 from .cut import Cut, Parts, balanced_counts, products
 from .stage import EndOfStage, Stage, end_of_stage
 
@@ -100,14 +100,13 @@ def _gives_the_same(cut: Cut, model: Any) -> bool:
 
 def _decodes_the_same(cut: Cut, model: Any) -> bool:
     """Each stage has a cache of its own, and no positions are given, so it has to count right."""
-    caches, whole = [None] * len(cut.block_counts), None
+    caches: list[dict[str, Any]] = [{} for _ in range(len(cut.block_counts) + 1)]
     for ids in _ids().split([_PROMPT, *[1] * (_TOKENS - _PROMPT)], 1):
-        name = "cache_params" if "cache_params" in type(model).forward.__annotations__ else "past_key_values"
-        expected = model(input_ids=ids, use_cache=True, **{name: whole})
-        inputs = [{"input_ids": ids, "use_cache": True, name: cache} for cache in caches]
+        *inputs, whole = ({"input_ids": ids, "use_cache": True} | cache for cache in caches)
+        expected = model(**whole)
         outputs = _in_stages(model, cut, inputs, lambda *_: expected.logits)  # noqa: B023
-        caches, whole = [own[name] for own in outputs], expected[name]
-        if not _agree(outputs[-1].logits, expected.logits):
+        caches = [{name: v for name, v in own.items() if holds_cache((v,), {})} for own in (*outputs, expected)]
+        if not (all(caches) and _agree(outputs[-1].logits, expected.logits)):
             return False
     return True
 
