@@ -134,6 +134,11 @@ def has_hooks(*modules: nn.Module) -> bool:
     return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
 
 
+def hooks_in(model: nn.Module) -> list[Any]:
+    tables = (table for m in model.modules() for table in (m._forward_hooks, m._forward_pre_hooks, m._backward_hooks))
+    return [hook for table in (*tables, nn.modules.module._global_forward_hooks) for hook in table.values()]
+
+
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks)
 
@@ -305,6 +310,19 @@ def reduce_gradients(root: Any) -> None:
 def prepare_backward(unit: Any, gradient: Tensor) -> None:
     """What FSDP does as backward reaches a unit's outputs: gathers it, and sees to it that its gradients are sent."""
     unit._get_fsdp_state()._pre_backward(gradient)
+
+
+def remove_fsdp_hooks(unit: Any) -> None:
+    """From now on it is gathered only when told to, and at the latest the end of backward sends its gradients."""
+    for hooks in (unit._forward_pre_hooks, unit._forward_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__self__", None) is unit._get_fsdp_state()]:
+            del hooks[key]
+
+
+def finish_backward(unit: nn.Module) -> None:
+    """What FSDP does as backward reaches a unit's inputs: reshards it, and sends its gradients."""
+    for group in _parameter_groups(unit):
+        group.post_backward()
 
 
 def collectives_of(unit: nn.Module) -> tuple[Any, Any]:

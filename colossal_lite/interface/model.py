@@ -1,4 +1,4 @@
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -82,6 +82,14 @@ class ModelWrapper(NamedByType):
 
     def _abandon_pass(self) -> None:
         """Forgets a forward pass that will have no backward, and that other ranks may have left earlier."""
+
+    def _step_flags(self, loss_fn: Callable[..., Any] | None) -> int:
+        """Two bits that this rank tells the others before a whole step."""
+        return 0
+
+    def _plan_step(self, flags: set[int], longest: float) -> Hashable:
+        """All ranks call it with all their flags, and the most tokens in a micro-batch. Names the way of running."""
+        return None
 
     def _running_step(self) -> AbstractContextManager[None]:
         """Around all the micro-batches of a whole step, with or without gradients."""

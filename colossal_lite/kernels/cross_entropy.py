@@ -61,7 +61,8 @@ def head_cross_entropy(
     training = torch.is_grad_enabled()
     # The head's gradient sums over rows, so it can't be made before each row's weight in the loss is known.
     must_wait = training and reduction == "none" and any(weight.requires_grad for weight in head.parameters())
-    if type(head) is nn.Linear and type(head.weight) is nn.Parameter and not must_wait:
+    # FSDP gives its units a subclass.
+    if type(head).forward is nn.Linear.forward and type(head.weight) is nn.Parameter and not must_wait:
         hidden = hidden.to(autocast_dtype(hidden.device) or torch.promote_types(hidden.dtype, head.weight.dtype))
         return _LinearCrossEntropy.apply(hidden, head.weight, head.bias, targets, transform, training, reduction)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 
 from ..finetune.settings import Settings
 from ..optim.moments import block_count
@@ -45,7 +46,9 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
 
     # A ring sends (ranks - 1) / ranks of the whole for a gather or a scatter, and twice that for an all-reduce.
     if sharded:
-        gathers = sum(_sent_bytes(unit, ranks) for unit in (trace.root, *(phase.unit for phase in trace.phases)))
+        ends = (unit for unit, _ in groupby(stretch.needs for phase in trace.phases for stretch in phase.stretches))
+        units = (trace.root, *ends, *(phase.unit for phase in trace.phases))
+        gathers = sum(_sent_bytes(unit, ranks) for unit in units)
         gathers = _shard_bytes(everything, ranks) if is_whole else gathers * micro_batches
         traffic = (ranks - 1) * (gathers + gradients * (1 if defers_sync else micro_batches))
     else:
@@ -125,6 +128,7 @@ class _ShardedReplay(_Replay):
         phases, root = self.trace.phases, self._whole(self.trace.root)
         self.activations = self.sent = 0
         received = self._received(self.trace.root)
+        end: Unit = ()
         for phase, following in zip(phases, (*phases[1:], phases[-1]), strict=True):
             # In backward the next unit is on its way. In forward a buffer is kept until the next one has arrived.
             if phase.is_backward:
@@ -134,13 +138,18 @@ class _ShardedReplay(_Replay):
                 received = self._received(phase.unit)
             gathered = root + self._whole(phase.unit) + received
             for stretch in phase.stretches:
-                self.note(self.sent, stretch.highest, gathered)
+                if stretch.needs and not end:
+                    self.note(self.sent, gathered=gathered + self._whole(stretch.needs) + self._received(stretch.needs))
+                elif end and end is self.trace.head and not stretch.needs and syncs:
+                    self._reduce(end, is_first, gathered)
+                end = stretch.needs
+                self.note(self.sent, stretch.highest, gathered + self._whole(end))
                 self.activations += stretch.change
                 self.unreduced += 0 if self.holds_unreduced else stretch.gradient
             if phase.is_backward and phase.unit and syncs:
                 self._reduce(phase.unit, is_first, gathered=root + received)
-        if syncs:
-            self._reduce(self.trace.root, is_first, gathered=0)
+        for unit in (self.trace.root, self.trace.embedding) if syncs else ():
+            self._reduce(unit, is_first, gathered=0)
         self.holds_unreduced = not syncs
 
     def _reduce(self, unit: Unit, is_first: bool, gathered: int) -> None:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,9 @@ from .. import _compat
 from .._compat import FakeTensor, FakeTensorMode, TorchDispatchMode, tree_leaves, tree_map_only
 from ..distributed.context_group import ContextGroup
 from ..kernels.spans import abridging
+from ..plugins.backward import on_gradients
+from ..plugins.fsdp.ends import is_lookup
+from ..transforms.patching import patched
 from ..transforms.split_rows import Stripe, running, splitting
 from ..transforms.structure import language_model
 from .skeleton import Skeleton, is_placeholder
@@ -40,12 +44,14 @@ Unit = tuple[Weight, ...]
 
 @dataclass
 class Stretch:
-    """The activations' bytes, relative to its start. It ends when a gradient is handed over, or with its phase."""
+    """The activations' bytes, relative to its start. It ends with a gradient, a change of `needs`, or its phase."""
 
     # The highest after each kind of operation, since not all of them grow alike with the row.
     levels: dict[Any, int] = field(default_factory=dict)
     change: int = 0
     gradient: int = 0
+    # The trace's embedding or head, while it has to be gathered.
+    needs: Unit = ()
 
     @property
     def highest(self) -> int:
@@ -71,10 +77,13 @@ class Trace:
     blocks: list[Unit]
     buffer_bytes: int
     phases: list[Phase]
+    # Where they are units of their own. Else they are empty, and their weights are in the root.
+    embedding: Unit = ()
+    head: Unit = ()
 
     @property
     def weights(self) -> Unit:
-        return tuple(weight for unit in (self.root, *self.blocks) for weight in unit)
+        return tuple(weight for unit in (self.root, self.embedding, *self.blocks, self.head) for weight in unit)
 
 
 def record(skeleton: Skeleton, row: dict[str, Any], most_turns: float = math.inf) -> Trace:
@@ -108,7 +117,7 @@ class _Recorder(TorchDispatchMode):
         self._start, self._loss, self._end = Phase(), Phase(), Phase(is_backward=True)
         self._phase = self._start
 
-        owners = {p: unit for unit in reversed(skeleton.units) for p in unit.parameters()}
+        owners = {p: unit for unit in (*reversed(skeleton.units), *skeleton.ends.units) for p in unit.parameters()}
         weights: dict[nn.Module | None, list[Weight]] = defaultdict(list)
         for parameter in skeleton.model.parameters():
             is_narrowed = parameter in skeleton.narrowed
@@ -117,6 +126,7 @@ class _Recorder(TorchDispatchMode):
             if parameter.requires_grad:
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(self._take))
         self._root = tuple(weights[None])
+        self._embedding, self._head = (() if end is None else tuple(weights[end]) for end in skeleton.ends)
         self._forward = {unit: Phase(tuple(weights[unit])) for unit in skeleton.units}
         self._backward = {unit: Phase(tuple(weights[unit]), is_backward=True) for unit in skeleton.units}
         self._repeats = {id(self._forward[unit]): count for unit, count in skeleton.units.items()}
@@ -134,7 +144,9 @@ class _Recorder(TorchDispatchMode):
     def run(self, row: dict[str, Any]) -> Trace:
         self._is_packed, self._largest_real = "position_ids" in row, max(_LARGEST_REAL, 2 * row["input_ids"].numel())
         try:
-            with self, abridging():
+            with self, abridging(), ExitStack() as patches:
+                for end in self._skeleton.ends.units:
+                    patches.enter_context(patched(end, "forward", self._call_end, end))
                 self._skeleton.model(**row).loss.backward()
         finally:
             for hook in self._hooks:
@@ -147,6 +159,8 @@ class _Recorder(TorchDispatchMode):
             [self._forward[unit].unit for unit in self._skeleton.units.elements()],
             sum(buffer.nbytes for buffer in self._skeleton.model.buffers()),
             [self._start, *forward, self._loss, *backward, self._end],
+            self._embedding,
+            self._head,
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -218,7 +232,22 @@ class _Recorder(TorchDispatchMode):
         """From here on, where a gradient lives is up to the plugin."""
         parameter.grad = None
         self._phase.stretches[-1].gradient = parameter.nbytes
-        self._phase.stretches.append(Stretch())
+        self._need(self._phase.stretches[-1].needs)
+
+    def _need(self, unit: Unit) -> None:
+        self._phase.stretches.append(Stretch(needs=unit))
+
+    def _call_end(self, end: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if end is self._skeleton.ends.head:
+            self._need(self._head)
+            on_gradients(args[:1], lambda _: self._need(()))
+            return forward(*args, **kwargs)
+        self._need(self._embedding)
+        outputs = forward(*args, **kwargs)
+        self._need(())
+        if not is_lookup(end):
+            self._end.stretches[0].needs = self._embedding if outputs.requires_grad else ()
+        return outputs
 
     def _enter_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._called:

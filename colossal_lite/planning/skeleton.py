@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 from ..finetune import assembly
 from ..finetune.settings import Settings
 from ..interface.precision import Precision
+from ..plugins.fsdp.ends import Ends, find_ends
 from ..plugins.fsdp.narrow_gathers import layers_that_autocast_rounds
 from ..plugins.fsdp.units import choose_units
 from ..plugins.meta import compute_buffers_left_on_meta
@@ -33,6 +34,7 @@ class Skeleton:
     skipped: list["SkippedBlock"]
     # The weights that FSDP gathers in 16 bits.
     narrowed: set[Tensor]
+    ends: Ends
 
 
 class SkippedBlock(nn.Module):
@@ -86,7 +88,8 @@ def build_skeleton(config: Any, settings: Settings, device: str) -> Skeleton:
             assign(owners, _placeholder(old, old.dtype))
     units = Counter([*choose_units(model, None, [], context.read_later), *(block.like for block in skipped)])
     in_blocks: set[Any] = {module for unit in units for module in unit.modules()}
-    return Skeleton(model, parameters, units, skipped, {layer.weight for layer in in_blocks & rounded})
+    narrowed = {layer.weight for layer in in_blocks & rounded}
+    return Skeleton(model, parameters, units, skipped, narrowed, find_ends(model, list(units)))
 
 
 def _enable_lora(model: nn.Module, directory: None, config: Any, quantization: Any, quantize: bool) -> nn.Module:

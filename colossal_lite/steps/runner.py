@@ -75,7 +75,8 @@ class StepRunner:
         no_sync: Callable[[], AbstractContextManager[Any]],
     ) -> Tensor:
         (script, state), may_defer = self._model._script(self._peers), self._model._may_defer_reduction()
-        step, micro_batches = self._deal("forward_backward", given, micro_tokens, loss_fn is None, state, may_defer)
+        step, micro_batches = self._deal("forward_backward", given, micro_tokens, loss_fn, state, may_defer)
+        state = state, self._way
         label_count = sum(sample.label_count for item in step for sample in item.samples)
         further = next((name for name in FURTHER_LOSSES if getattr(self._config, name, None)), None)
         if further and loss_fn is not None:
@@ -167,7 +168,7 @@ class StepRunner:
         return max(filter(None, sizes), default=math.inf)
 
     def _deal(
-        self, call: str, given: Iterable[Any], micro_tokens: int, *shared: Any
+        self, call: str, given: Iterable[Any], micro_tokens: int, loss_fn: LossFunction | None = None, *shared: Any
     ) -> tuple[list[Item], list[MicroBatch]]:
         """The step, and this rank's part of it. The ranks have to agree on `shared` too."""
         with failing_at_meetings(self._peers, ends_with_meeting=True):
@@ -177,10 +178,10 @@ class StepRunner:
             run, budget = [item.labelled for item in step], int(micro_tokens) * self._ranks_a_row
             lengths = [sum(len(sample.ids) for sample in samples) for samples in run]
             packs = self._packs(max([budget, *(n for n, own in zip(lengths, run, strict=True) if len(own) > 1)]))
-            facts = call, shared, budget, packs, [len(item.samples) for item in step]
+            facts = call, loss_fn is None, shared, budget, packs, [len(item.samples) for item in step]
             arrays = (array for item in step for sample in item.samples for array in sample)
-            digests = meet(self._peers, items.digest(facts, arrays))
-        _require_same(call, "items and options", digests)
+            messages = meet(self._peers, items.digest(facts, arrays) & ~3 | self._model._step_flags(loss_fn))
+        _require_same(call, "items and options", [message >> 2 for message in messages])
         self._packs_rows = packs
 
         costs = [sum(dealing.cost(self._config, len(s.ids), s.label_count) for s in samples) for samples in run]
@@ -192,6 +193,10 @@ class StepRunner:
             own, most = samples[group], max(1, *map(len, samples))
             rows = [own] if packs else [own[at : at + 1] for at in range(most)]
             micro_batches.append(MicroBatch(side_by_side[group], rows))
+        # Several rows in a micro-batch have no length that says what they need.
+        sizes = (sum(lengths[index] for index in members) for own in dealt for members in own)
+        longest = max(sizes) if all(len(batch.rows) == 1 for batch in micro_batches) else math.inf
+        self._way = self._model._plan_step({message & 3 for message in messages}, longest)
         return step, micro_batches
 
     def _packs(self, longest: int) -> bool:

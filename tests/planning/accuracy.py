@@ -28,6 +28,7 @@ from tests.tokenizer import tiny_tokenizer
 MODELS = {
     "llama": {},
     "qwen2": {"tie_word_embeddings": True, "vocab_size": 8192},
+    "mistral": {"vocab_size": 16384},
     "gpt2": {"dtype": torch.float32},
     "mixtral": {"num_local_experts": 4, "intermediate_size": 256},
     "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 64},
@@ -42,6 +43,7 @@ SETUPS = [
     ("llama", 3, "cuda", {"plugin": "fsdp", "full": True, "memory": "lean", "micro_tokens": 128}),
     ("llama", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean", "context_size": 2, "precision": "fp32"}),
     ("qwen2", 2, "cuda", {"plugin": "fsdp", "memory": "lean"}),
+    ("mistral", 2, "cpu", {"plugin": "fsdp-qlora", "memory": "lean", "max_length": 32, "micro_tokens": 32}),
     ("gpt2", 2, "cpu", {"plugin": "fsdp", "full": True, "precision": "fp32", "optimizer": "adamw-8bit"}),
     ("mixtral", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean"}),
     ("qwen3_moe", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean", "micro_tokens": 128, "lora_rank": 4}),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from ..._compat import (
     at_end_of_backward,
+    finish_backward,
     forget_pass,
+    is_gathered,
     is_view,
     prepare_backward,
     reduce_gradients,
@@ -26,9 +28,10 @@ from ...distributed.meetings import meet
 from ...distributed.peers import Peers
 from ...distributed.script import Script
 from ...interface.precision import Precision
-from ...transforms.patching import patch
+from ...transforms.patching import patch, patched
 from ...transforms.structure import is_peft_model, is_pretrained_model
 from ..backward import DataParallelModel, on_gradients
+from .ends import Ends, is_from_a_library, is_lookup, runs_users_code
 from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep, gather
 from .narrow_gathers import NarrowGathers
 
@@ -36,6 +39,8 @@ from .narrow_gathers import NarrowGathers
 _SMALL_GRADIENT_BYTES, _SMALL_ADAPTER_BYTES = 1 << 28, 1 << 30
 # Of weights for which waiting for the other ranks at each unit isn't worth the memory that it saves.
 _SMALL_MODEL_BYTES = 1 << 30
+# Where a user's code runs in a whole step, and may read the embedding or the head.
+_IN_THE_MODEL, _IN_THE_LOSS = 1, 2
 
 
 def keeps_whole_gradients(has_adapter: bool, trained_bytes: int) -> bool:
@@ -51,7 +56,13 @@ class FSDPModel(DataParallelModel):
     module: Any
 
     def __init__(
-        self, root: nn.Module, peers: Peers, lockstep: Lockstep, reshards_after_forward: bool, saves_memory: bool
+        self,
+        root: nn.Module,
+        peers: Peers,
+        lockstep: Lockstep,
+        ends: Ends,
+        reshards_after_forward: bool,
+        saves_memory: bool,
     ) -> None:
         super().__init__(root, peers)
         self._lockstep, self._reshards_after_forward, self._is_whole = lockstep, reshards_after_forward, False
@@ -64,12 +75,18 @@ class FSDPModel(DataParallelModel):
         self._in_step = self._backward_is_unfinished = False
         self._syncing, self._generating, self._depth = True, False, 0
         self._entered_backward: set[object] = set()
+        self._ends, self._patches = ends, ExitStack()
+        self._flags: set[int] = set()
+        # The ends that the running step gathers apart from the root.
+        self._apart: list[Any] = []
+        self._slots: dict[int, dict[str, tuple[nn.Module, str]]] = {}
         units = {path: module for path, module in root.named_modules() if isinstance(module, FSDPModule)}
         self._units: list[Any] = list(units.values())
         self._records = [record for unit in self._units for record in sharded_parameters(unit)]
         names = {parameter: name for name, parameter in self._named.items()}
         self._indexes = [self._watch_unit(path, unit, names) for path, unit in units.items()]
         self._root_index = self._indexes[0]
+        self._ends_by_index = {i: unit for i, unit in zip(self._indexes, self._units, strict=True) if unit in ends}
         root.register_forward_hook(self._finish_forward)
         root.register_forward_hook(self._leave, always_call=True)
         if hasattr(root, "generate"):
@@ -79,7 +96,8 @@ class FSDPModel(DataParallelModel):
 
     def _speed_up(self, rounded_layers: set[nn.Module], precision: Precision | None) -> None:
         """Once the units have their collectives."""
-        self._narrow_gathers = None if precision is None else NarrowGathers(self._units, rounded_layers, precision)
+        blocks = [unit for unit in self._units[1:] if unit not in self._ends]
+        self._narrow_gathers = None if precision is None else NarrowGathers(blocks, rounded_layers, precision)
         self._lockstep.speed_up(self._indexes, self.fp8_state, self._narrow_gathers)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
@@ -120,12 +138,24 @@ class FSDPModel(DataParallelModel):
         forget_pass(self.module)
         self._has_gradient.clear()
 
+    def _step_flags(self, loss_fn: Callable[..., Any] | None) -> int:
+        if self._gathers_once or not self._ends_by_index:
+            return 0
+        if runs_users_code(self.module):
+            return _IN_THE_MODEL
+        return 0 if loss_fn is None or is_from_a_library(loss_fn) else _IN_THE_LOSS
+
+    def _plan_step(self, flags: set[int], longest: float) -> Hashable:
+        self._flags = flags
+        return _IN_THE_MODEL in flags
+
     @contextmanager
     def _running_step(self) -> Iterator[None]:
         with self._whole() if self._gathers_once else nullcontext():
             if trains := torch.is_grad_enabled():
                 self._note_gradients()
             self._in_step = trains
+            self._apart = [] if self._is_whole or _IN_THE_MODEL in self._flags else self._ends.units
             try:
                 with self.no_sync() if self._gathers_once else nullcontext():
                     yield
@@ -133,7 +163,7 @@ class FSDPModel(DataParallelModel):
                     self._before_backward()
                     reduce_gradients(self.module)
             finally:
-                self._in_step = False
+                self._in_step, self._apart = False, []
             if trains:
                 self._after_backward(set())
 
@@ -187,11 +217,13 @@ class FSDPModel(DataParallelModel):
         for name in (name for p, name in names.items() if unit is self.module and not isinstance(p, DTensor)):
             own[name] = unit.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
         index = self._lockstep.add(path or "the start", unit)
+        self._slots[index], unit.__deepcopy__ = own, _refuse_copy
+        if unit in self._ends:
+            return index
         unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
         unit.register_forward_pre_hook(functools.partial(self._watch_gathered, own))
         unit.register_forward_pre_hook(functools.partial(self._watch_inputs, index), with_kwargs=True)
         unit.register_forward_hook(functools.partial(self._after_unit, index), prepend=True)
-        unit.__deepcopy__ = _refuse_copy
         return index
 
     def _enter(self, index: int, *_: Any) -> None:
@@ -203,6 +235,30 @@ class FSDPModel(DataParallelModel):
             self._entered_backward.clear()
             without_gradients = GENERATING if self._generating else EVALUATING
             self._lockstep.enter(index, TRAINING if torch.is_grad_enabled() else without_gradients, opens_pass)
+        for place, end in self._ends_by_index.items() if opens_pass else ():
+            if end in self._apart:
+                # For one pass, so that it lies around the patch that puts the head's call off.
+                self._patches.enter_context(patched(end, "forward", self._call_end, place))
+            else:
+                self._gather_end(place)
+
+    def _gather_end(self, index: int) -> None:
+        self._enter(index)
+        gather(self._ends_by_index[index])
+        self._watch_gathered(self._slots[index])
+
+    def _call_end(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        end = self._ends_by_index[index]
+        # Of several calls, the first is the last in backward.
+        if end is self._ends.head and not is_gathered(end):
+            on_gradients(args[:1], lambda _: finish_backward(end))
+        self._gather_end(index)
+        outputs = forward(*args, **kwargs)
+        if end is self._ends.head:
+            return outputs
+        if _IN_THE_LOSS not in self._flags:
+            end.reshard()
+        return outputs if is_lookup(end) else self._after_unit(index, end, args, outputs)
 
     def _after_unit(self, index: int, _: nn.Module, __: Any, outputs: Any) -> Any:
         # Changing a view in place, as ReLU(inplace=True) may, would drop the hooks that prepare the unit's backward.
@@ -212,13 +268,21 @@ class FSDPModel(DataParallelModel):
             on_gradients(outputs, functools.partial(self._enter_backward, index, object()))
         return outputs
 
-    def _enter_backward(self, index: int, call: object, _: Tensor) -> None:
+    def _enter_backward(self, index: int, call: object, gradient: Tensor) -> None:
         """Ranks that ran the same forward still part ways here if their losses use different outputs."""
         if opens_pass := not self._entered_backward:
             at_end_of_backward(self._leave_backward)
-        if call not in self._entered_backward:
-            self._entered_backward.add(call)
-            self._or_forget_pass(self._lockstep.enter, index, BACKWARD if self._syncing else LOCAL_BACKWARD, opens_pass)
+        if call in self._entered_backward:
+            return
+        self._entered_backward.add(call)
+        self._or_forget_pass(self._lockstep.enter, index, BACKWARD if self._syncing else LOCAL_BACKWARD, opens_pass)
+        if index in self._ends_by_index:
+            gather(self._ends_by_index[index])
+        for place, end in self._ends_by_index.items() if index == self._root_index else ():
+            if end is self._ends.embedding and end in self._apart:
+                end.reshard()
+            else:
+                self._enter_backward(place, object(), gradient)
 
     def _watch_inputs(self, index: int, unit: nn.Module, args: Any, kwargs: Any) -> None:
         if self._depth and torch.is_grad_enabled():
@@ -261,6 +325,8 @@ class FSDPModel(DataParallelModel):
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            self._patches.close()
         if not self._depth and outputs is None:
             self._lockstep.abandon_pass()
         # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.

@@ -4,24 +4,17 @@ That is half the bytes, and the same numbers. Gradients stay in fp32. A stand-in
 used in no other way.
 """
 
-import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
-from ..._compat import ShardedParameter, has_hooks, keep_gradients_wide, sharded_parameters, tree_leaves
+from ..._compat import ShardedParameter, has_hooks, keep_gradients_wide, sharded_parameters
 from ...interface.precision import Precision
 from ...transforms.patching import runs_own_forward
-from ...transforms.stand_in import try_on_stand_in
 from ...transforms.structure import language_model
-
-_HARMLESS_FACTS = {Tensor.shape, Tensor.device}
-_trials: dict[tuple[type, str], tuple[dict[str, type], set[str]]] = {}
+from .trial import findings
 
 
 def layers_that_autocast_rounds(model: Any) -> set[nn.Module]:
@@ -29,52 +22,16 @@ def layers_that_autocast_rounds(model: Any) -> set[nn.Module]:
     modules = dict(model.named_modules())
     if language_model(model) is not model or has_hooks(*modules.values()):
         return set()
-    classes, names = _tried(type(model), model.config)
+    classes, names, _ = findings(model)
     is_as_built = classes == {name: type(module) for name, module in modules.items()}
     return {modules[name] for name in names} if is_as_built and all(map(runs_own_forward, modules.values())) else set()
 
 
-def _tried(model_class: type, config: Any) -> tuple[dict[str, type], set[str]]:
-    if (key := (model_class, repr(config.to_dict()))) not in _trials:
-        _trials[key] = {}, set()
-        with suppress(Exception):  # A model's code can raise anything.
-            _trials[key] = try_on_stand_in(model_class, copy.deepcopy(config), _try)
-    return _trials[key]
-
-
-def _try(model: Any) -> tuple[dict[str, type], set[str]]:
-    modules, ids = dict(model.named_modules()), torch.arange(5, 9)[None]
-    with torch.autocast("cpu", torch.bfloat16), _Uses() as uses:
-        for training in (True, False):
-            model.train(training)(input_ids=ids, labels=ids, use_cache=False)
-    rounded = uses.rounded - uses.other
-    names = {name for name, module in modules.items() if type(module) is nn.Linear and id(module.weight) in rounded}
-    return {name: type(module) for name, module in modules.items()}, names
-
-
-class _Uses(TorchFunctionMode):
-    """Sorts parameters by what is done with them. All still runs in fp32, as a cast would give them memory."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.rounded: set[int] = set()
-        self.other: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = [id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, nn.Parameter)]
-        if func is F.linear and torch.is_autocast_enabled("cpu"):
-            self.rounded.update(used)
-        elif used and not any(getattr(func, "__self__", None) is fact for fact in _HARMLESS_FACTS):
-            self.other.update(used)
-        with torch.autocast("cpu", enabled=False):
-            return func(*args, **kwargs or {})
-
-
 class NarrowGathers:
-    """Not the root's: it stays gathered after forward, when a user's own loss may read the head."""
+    """Of the blocks alone: the rest may stay gathered after forward, when a user's own loss may read the head."""
 
-    def __init__(self, units: Sequence[Any], layers: set[nn.Module], precision: Precision) -> None:
-        self._blocks, self._precision, self._dtype = units[1:], precision, torch.float32
+    def __init__(self, blocks: Sequence[Any], layers: set[nn.Module], precision: Precision) -> None:
+        self._blocks, self._precision, self._dtype = blocks, precision, torch.float32
         self._records: list[ShardedParameter] = []
         for block in self._blocks:
             matrices = (record for record in sharded_parameters(block) if record.slot[1] == "weight")

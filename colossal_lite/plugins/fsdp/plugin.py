@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from ..._compat import BatchNorm, finish_sharding, gather_in_place, is_policy_object
+from ..._compat import BatchNorm, finish_sharding, gather_in_place, is_policy_object, remove_fsdp_hooks
 from ...accelerator import get_accelerator
 from ...checkpoint_io import TorchFSDPCheckpointIO
 from ...cluster import require_launch
@@ -26,6 +26,7 @@ from ..base import WrappingPlugin
 from ..meta import initialize_meta_modules
 from ..placement import Placement
 from . import options
+from .ends import Ends, find_ends
 from .lockstep import Lockstep
 from .model import FSDPModel
 from .narrow_gathers import layers_that_autocast_rounds
@@ -80,22 +81,27 @@ class TorchFSDPPlugin(WrappingPlugin):
             initialize_meta_modules(model, self._param_init_fn)
         narrows = context.fast_paths and context.mixed_precision is not None and self._precision.param_dtype is None
         rounded_layers = layers_that_autocast_rounds(model) if narrows else set()
-        self._shard(model, context)
+        ends = self._shard(model, context)
         offloads = isinstance(self._offload, CPUOffloadPolicy)
         saves_memory = context.activation_checkpointing or offloads or self._wrap_policy is not None
-        wrapped = FSDPModel(model, self._named_mesh.peers, self._lockstep, self._reshard_after_forward, saves_memory)
+        wrapped = FSDPModel(
+            model, self._named_mesh.peers, self._lockstep, ends, self._reshard_after_forward, saves_memory
+        )
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
         if context.fast_paths:
             wrapped._speed_up(rounded_layers, context.mixed_precision)
         return wrapped
 
-    def _shard(self, model: Any, context: Context) -> None:
+    def _shard(self, model: Any, context: Context) -> Ends:
         mesh = self._named_mesh.device_mesh(*["replicate"] * (self._named_mesh.size("replicate") > 1), "shard")
         casts = self._precision.param_dtype is not None
         exact = [module for module in model.modules() if casts and getattr(module, "travels_exactly", False)]
         # As in FSDP1, batch norms stay out of a cast: their statistics must have their weights' dtype.
         norms = [module for module in model.modules() if casts and isinstance(module, BatchNorm)]
         units = choose_units(model, self._wrap_policy, exact, context.read_later)
+        splits_ends = context.fast_paths and self._wrap_policy is None
+        ends = find_ends(model, [*units, *self._ignored]) if splits_ends else Ends()
+        units += ends.units
         if any(isinstance(unit, FSDPModule) for unit in units):
             raise ValueError(
                 "Part of this model is sharded already, as a part of another one. Put models that share layers into "
@@ -127,9 +133,12 @@ class TorchFSDPPlugin(WrappingPlugin):
                 )
                 if context.fast_paths and rings.suits(self._named_mesh.group("shard")):
                     replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
+        for end in ends.units:
+            remove_fsdp_hooks(end)
         finish_sharding(model)
         if context.fast_paths and self._named_mesh.size("shard") == 1:
             gather_in_place(model)
+        return ends
 
     def _before_transforms(self, model: nn.Module, context: Context) -> nn.Module:
         compute_dtype = context.mixed_precision and context.mixed_precision.dtype

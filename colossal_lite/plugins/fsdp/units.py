@@ -21,17 +21,21 @@ def choose_units(model: nn.Module, policy: Any, extra: list[nn.Module], read_lat
     else:
         wanted = set()
         _apply_policy(model, policy, wanted)
-    uses = _parameter_uses(model)
+    uses = parameter_uses(model)
     return [
         module
         for module in dict.fromkeys(_callable_modules(model))
         if module is not model
         and (module in wanted or module in extra)
         and read_later.isdisjoint(module.modules())
-        # A parameter that is tied to one outside has to be gathered by a unit around both.
-        and (own := _parameter_uses(module))
-        and all(count == uses[parameter] for parameter, count in own.items())
+        and is_untied(module, uses)
     ]
+
+
+def is_untied(module: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    """A parameter that is tied to one outside has to be gathered by a unit around both."""
+    own = parameter_uses(module)
+    return bool(own) and all(count == uses[parameter] for parameter, count in own.items())
 
 
 def _callable_modules(module: nn.Module) -> list[nn.Module]:
@@ -39,7 +43,7 @@ def _callable_modules(module: nn.Module) -> list[nn.Module]:
     return [inner for child in children for inner in _callable_modules(child)] + [module] * has_forward(module)
 
 
-def _parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
+def parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
     return Counter(parameter for inner in module.modules() for parameter in inner.parameters(recurse=False))
 
 
