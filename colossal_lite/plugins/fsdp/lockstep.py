@@ -7,6 +7,7 @@ an error: left alone they would hang, or quietly mix the shards of two units of 
 A pass that all have run alike becomes a script. From then on they meet only before and after it.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -20,6 +21,7 @@ from ...distributed.mesh import Mesh
 from ...distributed.script import FAILED, Script
 from .collectives import CuedCollectives
 from .narrow_gathers import NarrowGathers
+from .near_gathers import NearGathers
 
 _PASS_DONE, _EPOCH_DONE = -1, -2
 # What a unit is entered for. The last is a backward under no_sync.
@@ -43,6 +45,7 @@ class Lockstep:
         self._units: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._collectives: WeakValueDictionary[int, CuedCollectives] = WeakValueDictionary()
         self._narrow_gathers: WeakValueDictionary[int, NarrowGathers] = WeakValueDictionary()
+        self._near_gathers: WeakValueDictionary[int, NearGathers] = WeakValueDictionary()
         self._names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         # For the units whose collectives are cues: the index of their model's root.
         self._roots: dict[int, int] = {}
@@ -55,6 +58,15 @@ class Lockstep:
         self._units[self._count], self._names[unit] = unit, name
         self._count += 1
         return self._count - 1
+
+    def gather_near(self, index: int, neighbours: Any) -> None:
+        if sharded_parameters(unit := self._units[index]):
+            self._near_gathers[index] = NearGathers(unit, neighbours)
+
+    def drop_parts(self, indexes: Iterable[int] | None = None) -> None:
+        """On all ranks at once. Backward then gathers these units, or all, from their shards."""
+        for near in filter(None, map(self._near_gathers.get, list(self._near_gathers if indexes is None else indexes))):
+            near.drop()
 
     def speed_up(self, indexes: list[int], fp8: FP8State | None, narrow_gathers: NarrowGathers | None) -> None:
         """For the units of one model, its root first, once they have their collectives."""
@@ -69,7 +81,8 @@ class Lockstep:
             self.script = Script(self._peers, self._replay, self._on_split, replicas)
         self._roots |= dict.fromkeys(indexes, indexes[0])
         for index in (index for index in indexes if sharded_parameters(self._units[index])):
-            self._collectives[index] = CuedCollectives(self._units[index], index, self.script, fp8)
+            near = self._near_gathers.get(index)
+            self._collectives[index] = CuedCollectives(self._units[index], index, self.script, fp8, near)
 
     def enter(self, index: int, purpose: int, opens_pass: bool = False) -> None:
         unit, script = self._units[index], self.script
@@ -82,6 +95,8 @@ class Lockstep:
         # One model's script mustn't need another, which may be gone by then.
         if index not in self._roots or (self._roots[index] != self._root and not script.spans_step):
             script.mark_incomplete()
+        if purpose == TRAINING and index in self._near_gathers:
+            self._near_gathers[index].expect_backward(not is_gathered(unit))
         if torch.is_inference_mode_enabled() and not is_gathered(unit):
             gather(unit)
 
@@ -110,6 +125,7 @@ class Lockstep:
         if len(set(messages)) == 1:
             return messages
         self.script.drop()
+        self.drop_parts()
         requests = [message for message in messages if message >= 0]
         active = {message // _FLAGS for message in messages if message != _EPOCH_DONE}
         purposes = {request % _NEEDS_GATHER for request in requests}
@@ -138,6 +154,7 @@ class Lockstep:
 
     def _on_split(self, cues: list[Any]) -> None:
         """Without gradients they go on unit by unit."""
+        self.drop_parts()
         if not (self._is_training or self.script.spans_step):
             return
         if FAILED in cues:

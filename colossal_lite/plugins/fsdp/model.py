@@ -94,6 +94,10 @@ class FSDPModel(DataParallelModel):
             register_fsdp_forward_method(root, "generate")
             patch(root, "generate", self._generate, unhooked)
 
+    def _gather_near(self, neighbours: Any) -> None:
+        for index in (index for index in self._indexes[1:] if index not in self._ends_by_index):
+            self._lockstep.gather_near(index, neighbours)
+
     def _speed_up(self, rounded_layers: set[nn.Module], precision: Precision | None) -> None:
         """Once the units have their collectives."""
         blocks = [unit for unit in self._units[1:] if unit not in self._ends]
@@ -136,6 +140,7 @@ class FSDPModel(DataParallelModel):
 
     def _abandon_pass(self) -> None:
         forget_pass(self.module)
+        self._lockstep.drop_parts(self._indexes)
         self._has_gradient.clear()
 
     def _step_flags(self, loss_fn: Callable[..., Any] | None) -> int:
@@ -302,6 +307,7 @@ class FSDPModel(DataParallelModel):
     def _leave_backward(self) -> None:
         self._entered_backward.clear()
         self._or_forget_pass(self._lockstep.finish_pass)
+        self._lockstep.drop_parts(self._indexes)
 
     def _or_forget_pass(self, action: Callable[..., None], *args: Any) -> None:
         try:

@@ -1,6 +1,7 @@
 """Translates FSDP1's option objects, which ColossalAI scripts pass, to FSDP2's."""
 
 import math
+import numbers
 import warnings
 from collections import Counter
 from typing import Any
@@ -39,8 +40,23 @@ def precision_policy(mixed_precision: Any) -> MixedPrecisionPolicy:
     return MixedPrecisionPolicy(mixed_precision.param_dtype, mixed_precision.reduce_dtype, None, casts_inputs)
 
 
-def keeps_gathered(strategy: Any) -> bool:
-    return strategy in (ShardingStrategy.SHARD_GRAD_OP, HYBRID_SHARD_ZERO2)
+def resharding(value: Any, strategy: Any, mesh: Mesh) -> tuple[bool, Any]:
+    """Whether units are resharded after forward, and the group of neighbours, if any, that gathers them again."""
+    shards, keeps_gathered = mesh.size("shard"), strategy in (ShardingStrategy.SHARD_GRAD_OP, HYBRID_SHARD_ZERO2)
+    if value in (None, False, True):
+        return (value is None or bool(value)) and not keeps_gathered, None
+    if not isinstance(value, numbers.Integral) or value < 0 or shards % value:
+        raise ValueError(
+            f"reshard_after_forward must be True, False, or a number of ranks that divides the {shards} that share the "
+            f"weights, got {value!r}."
+        )
+    if keeps_gathered:
+        raise ValueError(f"reshard_after_forward={value} contradicts sharding_strategy={strategy}. Pass one of them.")
+    if value == shards:
+        return True, None
+    if mesh.whole_group is not dist.group.WORLD:
+        raise ValueError("With a process_group of your own, reshard_after_forward must be True or False.")
+    return True, Mesh(shard=int(value)).group("shard")
 
 
 def make_mesh(process_group: Any, strategy: Any, shard_size: int | None) -> Mesh:

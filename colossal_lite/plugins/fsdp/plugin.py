@@ -38,6 +38,7 @@ class TorchFSDPPlugin(WrappingPlugin):
 
     A `shard_size` below the rank count shards within groups of that size and replicates across them.
     `reshard_after_forward=False` keeps each unit gathered until its backward: less traffic, more memory.
+    With a number N above 1, a rank keeps an Nth of each, and backward gathers within groups of N neighbouring ranks.
     With a `context_size`, groups of so many ranks share each row of `forward_backward` and `log_probs`.
     """
 
@@ -57,7 +58,7 @@ class TorchFSDPPlugin(WrappingPlugin):
         fp8_communication: bool | FP8Config = False,
         *,
         shard_size: int | None = None,
-        reshard_after_forward: bool = True,
+        reshard_after_forward: bool | int = True,
         context_size: int = 1,
     ) -> None:
         require_launch(type(self).__name__)
@@ -66,7 +67,9 @@ class TorchFSDPPlugin(WrappingPlugin):
         is_policy = auto_wrap_policy is None or callable(auto_wrap_policy) or is_policy_object(auto_wrap_policy)
         if not is_policy or isinstance(auto_wrap_policy, type):
             raise TypeError("auto_wrap_policy takes a policy such as torch's ModuleWrapPolicy({YourBlock}).")
-        self._reshard_after_forward = reshard_after_forward and not options.keeps_gathered(sharding_strategy)
+        self._reshard_after_forward, self._neighbours = options.resharding(
+            reshard_after_forward, sharding_strategy, self._named_mesh
+        )
         self._offload = options.offload_policy(cpu_offload)
         self._precision = options.precision_policy(mixed_precision)
         self._buffer_dtype = getattr(mixed_precision, "buffer_dtype", None)
@@ -88,6 +91,8 @@ class TorchFSDPPlugin(WrappingPlugin):
             model, self._named_mesh.peers, self._lockstep, ends, self._reshard_after_forward, saves_memory
         )
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
+        if self._neighbours is not None:
+            wrapped._gather_near(self._neighbours)
         if context.fast_paths:
             wrapped._speed_up(rounded_layers, context.mixed_precision)
         return wrapped

@@ -141,7 +141,12 @@ def departures_within_a_step(options, keeps_gradients):
 
 @pytest.mark.parametrize(
     ("ranks", "options", "keeps_gradients"),
-    [(2, {}, 1), (3, {"cpu_offload": True}, 0), (4, {"shard_size": 2, "fp8_communication": True}, 0)],
+    [
+        (2, {}, 1),
+        (3, {"cpu_offload": True}, 0),
+        (4, {"shard_size": 2, "fp8_communication": True}, 0),
+        (4, {"reshard_after_forward": 2}, 0),
+    ],
 )
 def test_one_rank_that_departs_or_fails_in_a_step_is_an_error_on_all_and_the_next_step_is_right(
     ranks, options, keeps_gradients
