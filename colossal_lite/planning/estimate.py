@@ -33,7 +33,7 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
     everything = trace.weights
     is_whole = sharded and settings.memory == "fast" and gathers_once(not settings.full, _shard_bytes(everything, 1))
     weights = _shard_bytes(everything, shards) + trace.buffer_bytes
-    optimizer = sum(_moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
+    optimizer = sum(moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
     gradients = _shard_bytes(_trained(everything), shards)
     if is_whole:
         replay = _Replay(trace, 0, gathered=_gathered_bytes(everything, ranks, settings.cpu_offload))
@@ -84,7 +84,7 @@ def _gathered_bytes(unit: Unit, shards: int, is_offloaded: bool) -> int:
     return _sent_bytes(copied, shards) * shards
 
 
-def _moment_bytes(weight: Weight, shards: int, optimizer: str) -> int:
+def moment_bytes(weight: Weight, shards: int, optimizer: str) -> int:
     elements = _shard_elements(weight, shards)
     if optimizer == "adamw-8bit" and math.prod(weight.shape) >= _SMALLEST_8BIT:
         return 2 * (elements + 4 * block_count(elements))

@@ -11,21 +11,24 @@ from typing import Any
 
 import torch
 
-from ..errors import SplitRefusedError, UserError, brief
+from ..errors import CutRefusedError, SplitRefusedError, UserError, brief
 from ..finetune.preparation import beyond_positions, fitting_length, load_config, require_dividing
 from ..finetune.settings import DEFAULT_MAX_LENGTH, Settings
-from ..steps.dealing import deal
+from ..steps.dealing import deal, filling_rounds
 from ..transforms.packing_trial import takes_packed_rows
 from ..transforms.split_trial import why_not_split
 from .estimate import Estimate, estimate
 from .recorder import Trace
 from .skeleton import meta_model
+from .stages import cut_for, estimate_pipeline
+from .timing import LINKS, Timing
 from .trace import trace_micro_batch
 
 # An allowance, not a measurement: for the CUDA context, NCCL and cuBLAS, and for the allocator's fragmentation.
 CONTEXT_BYTES = 1 << 30
 FRAGMENTATION = 0.1
 _MOST_GPUS_SUGGESTED = 1024
+_FAMILIES: dict[Any, int] = {"ddp": 0, "fsdp-qlora": 1, "fsdp": 1, "pipeline": 2}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Row:
     settings: Settings
     needs: Estimate
     fits: bool
+    seconds: float  # of a step
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Plan:
     gpus: int
     gpu_memory: int
     host_memory: int | None
+    link: float
     parameters: int
     micro_batches: int
     micro_batch_tokens: int
@@ -56,46 +61,55 @@ def usable_bytes(gpu_memory: int) -> int:
     return max(int((gpu_memory - CONTEXT_BYTES) * (1 - FRAGMENTATION)), 0)
 
 
-def make_plan(job: Settings, gpus: int, gpu_memory: int, host_memory: int | None = None) -> Plan:
-    """`job` leaves open the plugin, bits, memory, and a context size of 1. `host_memory` is for all the ranks."""
+def make_plan(
+    job: Settings, gpus: int, gpu_memory: int, host_memory: int | None = None, link: float = LINKS["pcie"]
+) -> Plan:
+    """`job` leaves open the plugin, bits, memory, and a context size of 1.
+
+    `host_memory` is for all the ranks, and `link` in bytes a second.
+    """
     require_dividing(job, gpus)
     config = load_config(job.model, job.trust_remote_code)
     job = replace(job, max_length=fitting_length(config, job.max_length, "--seq-len"), nproc=gpus)
     with _tracing(job.model) as notes:
-        planner = _Planner(job, config, usable_bytes(gpu_memory), host_memory or math.inf)
+        planner = _Planner(job, config, usable_bytes(gpu_memory), host_memory or math.inf, link)
         if job.context_size > 1 and planner.obstacle:
             raise SplitRefusedError(planner.obstacle)
         rows = [row for variant in _variants(job, config) for row in planner.rows(variant)]
-        rows.sort(key=lambda row: (row.settings.plugin != "ddp", row.settings.full, row.settings.bits))
+        rows.sort(key=lambda row: (_FAMILIES[row.settings.plugin], row.settings.full, row.settings.bits))
         wanted = [row for row in rows if row.settings.full == job.full]
-        best = min((row for row in wanted if row.fits), key=_preference, default=None)
+        best = min((row for row in wanted if row.fits), key=lambda row: row.seconds, default=None)
         smallest = min(wanted, key=_peak)
         needed = None if best else planner.gpus_needed(wanted)
         if not best and gpus > 1 and (job.max_length or 0) > job.micro_tokens and planner.obstacle:
             notes.append(f"This model's samples can't be split over GPUs: {planner.obstacle}.")
+    if planner.uncut:
+        notes.append(f"There are no pipeline rows: {planner.uncut}.")
     if not planner.packs:
         notes.append("This model may let packed samples see each other, so they are run one at a time.")
     if config.dtype is None:
         notes.append("The config names no dtype, so the weights are taken to be stored in fp32.")
-    if job.batch_size * (best.settings if best else job).context_size < gpus:
+    if job.batch_size * ranks_a_sample(best.settings if best else job) < gpus:
         notes.append(f"With --batch-size {job.batch_size}, not all of the {gpus} GPUs get a sample. Raise it.")
     notes += beyond_positions(config, job.max_length or 0)
     lengths, micro_batches = planner.micro_batch(job, gpus)
     parameters, tokens = planner.traces[smallest].parameters, math.ceil(sum(lengths) / job.context_size)
     return Plan(
-        job, gpus, gpu_memory, host_memory, parameters, micro_batches, tokens, rows, best, smallest, needed, notes
+        job, gpus, gpu_memory, host_memory, link, parameters, micro_batches, tokens, rows, best, smallest, needed, notes
     )
 
 
 class _Planner:
     """`usable` are a rank's bytes, and `host` those of all ranks together."""
 
-    def __init__(self, job: Settings, config: Any, usable: int, host: float) -> None:
+    def __init__(self, job: Settings, config: Any, usable: int, host: float, link: float) -> None:
         self.job, self.config, self.usable, self.host, self.gpus = job, config, usable, host, job.nproc or 1
         self.model = meta_model(config, job.trust_remote_code)
         is_lone = len(largest_micro_batch(job, self.gpus)[0]) == 1
         self.packs = is_lone or takes_packed_rows(self.model, job.micro_tokens * job.context_size)
         self.traces: dict[Row, Trace] = {}
+        self.timing, self.uncut = Timing(self.model, link), ""
+        self._traced: dict[Any, Trace] = {}
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -105,36 +119,68 @@ class _Planner:
         return largest_micro_batch(settings if self.packs else replace(settings, micro_tokens=1), gpus)
 
     def rows(self, variant: Settings) -> list[Row]:
-        """Under each plugin; and, if that doesn't fit, with a sample on as few GPUs as do."""
+        """Under each plugin; and, if FSDP doesn't fit, with offload and with a sample on as few GPUs as do."""
         sharded = self._row(replace(variant, plugin="fsdp" if variant.bits == 16 else "fsdp-qlora").completed())
+        rows = [sharded]
+        if not sharded.fits and variant.memory == "lean":
+            rows.append(self._row(replace(sharded.settings, cpu_offload=True)))
         if variant.context_size > 1:
-            return [sharded]
-        replicated = self._row(replace(sharded.settings, plugin="ddp"), self.traces[sharded])
+            return rows
         split = None if sharded.fits or variant.full != self.job.full else self._split(sharded, self.gpus)
-        return [replicated, sharded, *filter(None, [split])]
+        replicated = self._row(replace(sharded.settings, plugin="ddp"))
+        return [replicated, *rows, *filter(None, [split, self._pipeline(sharded.settings)])]
+
+    def _pipeline(self, settings: Settings) -> Row | None:
+        """The fastest count of stages that fits, or else the smallest row."""
+        rows = []
+        for stages in (stages for stages in range(2, self.gpus + 1) if self.gpus % stages == 0):
+            try:
+                rows.append(self._row(replace(settings, plugin="pipeline", stages=stages)))
+            except CutRefusedError as error:
+                self.uncut = "" if rows else error.args[0]
+                break
+        return min(rows, key=lambda row: (not row.fits, row.seconds if row.fits else row.needs.peak), default=None)
 
     def gpus_needed(self, rows: list[Row]) -> int | None:
         """With micro-batches as large and as many as now, so it errs on the safe side."""
-        sharded, gpus = [row for row in rows if row.settings.plugin != "ddp"], self.gpus
-        whole = min((row for row in sharded if row.settings.context_size == self.job.context_size), key=_peak)
+        sharded, gpus = [row for row in rows if _FAMILIES[row.settings.plugin] == 1], self.gpus
+        whole = min(
+            (
+                row
+                for row in sharded
+                if row.settings.context_size == self.job.context_size and not row.settings.cpu_offload
+            ),
+            key=_peak,
+        )
         while (gpus := gpus * 2) <= _MOST_GPUS_SUGGESTED:
             counts = ((row, self.micro_batch(row.settings, self.gpus)[1]) for row in sharded)
             if any(self._fits(estimate(self.traces[row], row.settings, gpus, count), gpus) for row, count in counts):
                 return gpus
-            unsplit = self._row(replace(whole.settings, nproc=gpus), self.traces[whole])
+            unsplit = self._row(replace(whole.settings, nproc=gpus))
             if (self._split(unsplit, gpus) or unsplit).fits:
                 return gpus
         return None
 
-    def _row(self, settings: Settings, trace: Trace | None = None) -> Row:
+    def _row(self, settings: Settings) -> Row:
         lengths, micro_batches = self.micro_batch(settings, gpus := settings.nproc or 1)
-        trace = trace or trace_micro_batch(self.config, settings, lengths, "cuda")
-        needs = estimate(trace, settings, gpus, micro_batches)
-        self.traces[row := Row(settings, needs, self._fits(needs, gpus))] = trace
-        if not row.fits and self._may_stay_on_gpu(needs):
+        trace = self._trace(settings, lengths)
+        if cut := cut_for(self.model, trace, settings.stages) if settings.stages else None:
+            needs = estimate_pipeline(trace, settings, cut, gpus // len(cut.block_counts), micro_batches)
+        else:
+            needs = estimate(trace, settings, gpus, micro_batches)
+        seconds = self.timing.seconds(settings, needs, micro_batches, cut.block_counts if cut else ())
+        self.traces[row := Row(settings, needs, self._fits(needs, gpus), seconds)] = trace
+        if not row.fits and self._may_stay_on_gpu(needs) and settings.memory_options()["activation_offload"]:
             kept = self._row(replace(settings, no_activation_offload=True))
             return kept if kept.fits else row
         return row
+
+    def _trace(self, settings: Settings, lengths: list[int]) -> Trace:
+        """A micro-batch runs alike under every plugin."""
+        key = replace(settings, plugin=None, nproc=None, stages=None, cpu_offload=False), tuple(lengths)
+        if key not in self._traced:
+            self._traced[key] = trace_micro_batch(self.config, settings, lengths, "cuda")
+        return self._traced[key]
 
     def _fits(self, needs: Estimate, gpus: int) -> bool:
         return needs.peak <= self.usable and needs.host * gpus <= self.host
@@ -155,13 +201,19 @@ class _Planner:
         return row
 
 
+def ranks_a_sample(settings: Settings) -> int:
+    return settings.context_size * (settings.stages or 1)
+
+
 def largest_micro_batch(job: Settings, ranks: int) -> tuple[list[int], int]:
     """The lengths of its samples, and how many micro-batches a rank runs in a step of full-length samples."""
-    length, groups = job.max_length or DEFAULT_MAX_LENGTH, ranks // job.context_size
+    length, groups = job.max_length or DEFAULT_MAX_LENGTH, ranks // ranks_a_sample(job)
     budget = job.micro_tokens * job.context_size
-    count = len(deal([length] * job.batch_size, groups, budget)[0])
+    count = len(deal([length] * job.batch_size, groups, budget, stages=job.stages or 1)[0])
+    # A pipeline splits a step further.
+    fewest = max(filling_rounds(job.batch_size * length, job.batch_size, groups, job.stages or 1), 1)
     # Shorter samples may fill a micro-batch that full-length ones leave partly empty.
-    tokens = max(length, min(budget, math.ceil(job.batch_size / groups) * length))
+    tokens = max(length, min(budget, math.ceil(job.batch_size / groups / fewest) * length))
     return [min(length, tokens - start) for start in range(0, tokens, length)], count
 
 
@@ -174,11 +226,6 @@ def _variants(job: Settings, config: Any) -> list[Settings]:
         if not variants:
             raise UserError(f"{job.model} is quantized already. Use the model's unquantized version.")
     return [replace(variant, memory=memory) for variant in variants for memory in ("fast", "lean")]
-
-
-def _preference(row: Row) -> tuple[int, int, bool, int]:
-    """The most exact weights, then the fewest ranks a sample, then no recomputation, then the least traffic."""
-    return -(row.settings.bits or 0), row.settings.context_size, row.settings.memory == "lean", row.needs.traffic
 
 
 def _peak(row: Row) -> int:

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,10 @@ class Weight:
     trains: bool
     is_narrowed: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.element_size
+
 
 Unit = tuple[Weight, ...]
 
@@ -65,9 +70,10 @@ class Phase:
     unit: Unit = ()
     is_backward: bool = False
     stretches: list[Stretch] = field(default_factory=lambda: [Stretch()])
-    # Bytes that it puts in host memory, and that attention sends.
+    # Bytes that it puts in host memory, that attention sends, and of the hidden states that it returns.
     offloaded: int = 0
     sent: int = 0
+    handed_on: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Trace:
     blocks: list[Unit]
     buffer_bytes: int
     phases: list[Phase]
+    weights_at: Callable[[str], Unit]  # a path in the decoder
     # Where they are units of their own. Else they are empty, and their weights are in the root.
     embedding: Unit = ()
     head: Unit = ()
@@ -119,10 +126,11 @@ class _Recorder(TorchDispatchMode):
 
         owners = {p: unit for unit in (*reversed(skeleton.units), *skeleton.ends.units) for p in unit.parameters()}
         weights: dict[nn.Module | None, list[Weight]] = defaultdict(list)
+        self._weights: dict[Tensor, Weight] = {}
         for parameter in skeleton.model.parameters():
             is_narrowed = parameter in skeleton.narrowed
             weight = Weight(tuple(parameter.shape), parameter.element_size(), parameter.requires_grad, is_narrowed)
-            weights[owners.get(parameter)].append(weight)
+            weights[owners.get(parameter)].append(self._weights.setdefault(parameter, weight))
             if parameter.requires_grad:
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(self._take))
         self._root = tuple(weights[None])
@@ -159,9 +167,14 @@ class _Recorder(TorchDispatchMode):
             [self._forward[unit].unit for unit in self._skeleton.units.elements()],
             sum(buffer.nbytes for buffer in self._skeleton.model.buffers()),
             [self._start, *forward, self._loss, *backward, self._end],
+            self._weights_at,
             self._embedding,
             self._head,
         )
+
+    def _weights_at(self, path: str) -> Unit:
+        module = language_model(self._skeleton.model).get_submodule(path)
+        return tuple(self._weights[parameter] for parameter in vars(module).get("like", module).parameters())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:  # Most calls are this one.
@@ -257,6 +270,7 @@ class _Recorder(TorchDispatchMode):
 
     def _leave_block(self, block: nn.Module, _: Any, outputs: Any) -> None:
         self._begin_in_backward(self._backward[block], outputs)
+        self._forward[block].handed_on = _hidden_states(outputs).nbytes
         self._handed_on.add(id(_hidden_states(outputs).untyped_storage()))
         if block not in self._inner_blocks:
             self._phase = self._loss

@@ -7,13 +7,15 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from ..finetune.settings import Settings, flag
-from .plan import CONTEXT_BYTES, FRAGMENTATION, Plan, Row, usable_bytes
+from .plan import CONTEXT_BYTES, FRAGMENTATION, Plan, Row, ranks_a_sample, usable_bytes
+from .timing import GPU_SPEED
 
 _WIDTH = 80
 _GIB, _MIB = 1 << 30, 1 << 20
 _HEADINGS = ("weights", "grads", "optim", "activ", "gather", "peak", "sent", "host")  # of an Estimate's fields
 _ALWAYS_GIVEN = ("model", "data", "output", "nproc", "plugin", "bits", "memory", "max_length")
 _GIVEN_IF_CHANGED = (
+    "stages",
     "context_size",
     "batch_size",
     "micro_tokens",
@@ -22,7 +24,7 @@ _GIVEN_IF_CHANGED = (
     "optimizer",
     "precision",
 )
-_SWITCHES = ("no_activation_offload", "trust_remote_code")
+_SWITCHES = ("cpu_offload", "no_activation_offload", "trust_remote_code")
 
 
 def command(settings: Settings) -> list[str]:
@@ -41,15 +43,19 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "gpus": plan.gpus,
         "gpu_memory": plan.gpu_memory,
         "host_memory": plan.host_memory,
+        "link": plan.link,
         "usable_memory": usable_bytes(plan.gpu_memory),
         "seq_len": plan.job.max_length,
         "batch_size": plan.job.batch_size,
         "micro_batches": plan.micro_batches,
         "micro_batch_tokens": plan.micro_batch_tokens,
         "rows": [
-            {name: getattr(row.settings, name) for name in ("plugin", "full", "bits", "memory", "context_size")}
+            {
+                name: getattr(row.settings, name)
+                for name in ("plugin", "full", "bits", "memory", "context_size", "stages", "cpu_offload")
+            }
             | asdict(row.needs)
-            | {"fits": row.fits, "command": " ".join(command(row.settings))}
+            | {"seconds": row.seconds, "fits": row.fits, "command": " ".join(command(row.settings))}
             for row in plan.rows
         ],
         "command": plan.best and " ".join(command(plan.best.settings)),
@@ -62,18 +68,20 @@ def as_text(plan: Plan) -> str:
     job = plan.job
     unit, unit_name = (_GIB, "GiB") if max(row.needs.peak for row in plan.rows) >= _GIB else (_MIB, "MiB")
     precision = "bf16" if job.precision == "auto" else job.precision
-    unsplit = f" at K = {job.context_size}" * any(row.settings.context_size != job.context_size for row in plan.rows)
     header = (
         f"{job.model}: {plan.parameters:,} parameters, on {plan.gpus} x {_size(plan.gpu_memory)}, in {precision}. "
-        f"A step takes {job.batch_size} x {job.max_length:,} tokens; each GPU runs {plan.micro_batches} x at most "
-        f"{plan.micro_batch_tokens:,}{unsplit}. Sizes are in {unit_name}, for one GPU."
+        f"A step takes {job.batch_size} x {job.max_length:,} tokens; under FSDP each GPU runs "
+        f"{plan.micro_batches} x at most {plan.micro_batch_tokens:,}. Sizes are in {unit_name}, for the fullest GPU."
     )
     legend = (
         "base: the bits of the frozen weights under LoRA, or full fine-tuning. gather: FSDP's gathered weights and "
         "buffers. peak: the most that is held at once. sent: traffic a step. "
-        + "host: activations that wait in host memory. " * any(row.needs.host for row in plan.rows)
-        + "K: the GPUs that share a sample. " * any(row.settings.context_size > 1 for row in plan.rows)
-        + f"A row fits if its peak is within {_size(usable_bytes(plan.gpu_memory))}, which leaves "
+        + "host: what waits in host memory. " * any(row.needs.host for row in plan.rows)
+        + "offload: lean, with --cpu-offload. " * any(row.settings.cpu_offload for row in plan.rows)
+        + "/N: N stages, or N GPUs that share a sample. " * any(ranks_a_sample(row.settings) > 1 for row in plan.rows)
+        + f"time: a rough guess at a step's seconds, at {GPU_SPEED / 1e12:g} TFLOP/s and "
+        f"{plan.link / 1e9:g} GB/s between GPUs. "
+        f"A row fits if its peak is within {_size(usable_bytes(plan.gpu_memory))}, which leaves "
         f"{_size(CONTEXT_BYTES)} for the CUDA context and {FRAGMENTATION:.0%} of the rest for fragmentation."
     )
     sections = [_paragraph(header), _table(plan.rows, unit), _paragraph(legend)]
@@ -86,27 +94,29 @@ def as_text(plan: Plan) -> str:
             lines.append("   ")
         lines[-1] += f" {part}" if lines[-1] else f"  {part}"
     needs = plan.best.needs
-    host = f", and {_size(needs.host * plan.gpus)} of host memory for the activations of all GPUs" * bool(needs.host)
-    lead = _paragraph(f"The best {_training(plan)} row that fits, with a peak of {_size(needs.peak)}{host}:")
+    host = f", and {_size(needs.host * plan.gpus)} of host memory for all GPUs together" * bool(needs.host)
+    lead = _paragraph(f"The fastest {_training(plan)} row that fits, with a peak of {_size(needs.peak)}{host}:")
     return "\n\n".join([*sections, lead, " \\\n".join(lines)])
 
 
 def _table(rows: list[Row], unit: int) -> str:
-    cells = [["plugin", "base", "memory", "K", *_HEADINGS, "fits"]]
+    cells = [["plugin", "base", "memory", *_HEADINGS, "time", "fits"]]
     for row in rows:
-        sizes = (size / unit for size in astuple(row.needs))
-        figures = (f"{size:.{2 if size < 9.995 else 1 if size < 99.95 else 0}f}" for size in sizes)
-        base = "full" if row.settings.full else str(row.settings.bits)
-        setup = str(row.settings.plugin), base, row.settings.memory, str(row.settings.context_size)
+        settings, amounts = row.settings, (*(size / unit for size in astuple(row.needs)), row.seconds)
+        figures = (f"{amount:.{2 if amount < 9.995 else 1 if amount < 99.95 else 0}f}" for amount in amounts)
+        plugin = f"{settings.plugin}/{ranks_a_sample(settings)}".removesuffix("/1")
+        setup = (
+            plugin,
+            "full" if settings.full else str(settings.bits),
+            "offload" if settings.cpu_offload else settings.memory,
+        )
         cells.append([*setup, *figures, "yes" if row.fits else "no"])
-    is_shown = {"K": any(row.settings.context_size > 1 for row in rows), "host": any(row.needs.host for row in rows)}
     columns = [
-        [f"{cell:{'>' if column[0] in _HEADINGS else '<'}{max(map(len, column))}}" for cell in column]
+        [f"{cell:{'>' if column[0] in (*_HEADINGS, 'time') else '<'}{max(map(len, column))}}" for cell in column]
         for column in zip(*cells, strict=True)
-        if is_shown.get(column[0], True)
+        if column[0] != "host" or any(row.needs.host for row in rows)
     ]
-    gap = " " if any(is_shown.values()) else "  "
-    return "\n".join(gap.join(line).rstrip() for line in zip(*columns, strict=True))
+    return "\n".join(" ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def _advice(plan: Plan) -> str:

@@ -53,6 +53,7 @@ def _extended(shorter: Trace, longer: Trace, steps: float) -> Trace:
 
     def phase(first: Phase, second: Phase) -> Phase:
         stretches = list(map(stretch, first.stretches, second.stretches))
-        return replace(second, stretches=stretches, offloaded=along(first.offloaded, second.offloaded))
+        offloaded, handed_on = along(first.offloaded, second.offloaded), along(first.handed_on, second.handed_on)
+        return replace(second, stretches=stretches, offloaded=offloaded, handed_on=handed_on)
 
     return replace(longer, phases=list(map(phase, shorter.phases, longer.phases)))

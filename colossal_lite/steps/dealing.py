@@ -20,9 +20,7 @@ def deal(
     """For each rank, the same number of micro-batches, alike in cost. Only a lone item may exceed `budget` tokens."""
     costs = lengths if costs is None else costs
     rounds = math.ceil(sum(min(length, budget) for length in lengths) / (ranks * budget)) or 1
-    # A pipeline takes (rounds + stages - 1) x (tokens / rounds + FIXED_TOKENS), which is least at this.
-    filling = round(math.sqrt((stages - 1) * sum(lengths) / ranks / FIXED_TOKENS))
-    rounds = max(rounds, min(filling, math.ceil(sum(length > 0 for length in lengths) / ranks)))
+    rounds = max(rounds, filling_rounds(sum(lengths), sum(length > 0 for length in lengths), ranks, stages))
     while True:
         bins = _balanced_bins(costs, ranks * rounds)
         if all(sum(lengths[i] > 0 for i in members) < 2 or _load(members, lengths) <= budget for members in bins):
@@ -30,6 +28,11 @@ def deal(
             bins.sort(key=lambda members: -_load(members, costs))
             return [bins[rank::ranks] for rank in range(ranks)]
         rounds += 1 + rounds // 16
+
+
+def filling_rounds(tokens: int, items: int, copies: int, stages: int) -> int:
+    """A pipeline takes (rounds + stages - 1) x (tokens / rounds + FIXED_TOKENS), which is least at this."""
+    return min(round(math.sqrt((stages - 1) * tokens / copies / FIXED_TOKENS)), math.ceil(items / copies))
 
 
 def _load(members: list[int], sizes: Sequence[float]) -> float:

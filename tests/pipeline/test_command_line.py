@@ -1,18 +1,25 @@
 """`finetune` and `plan` with a pipeline."""
 
+import json
 from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
+from colossal_lite.cli import app
+from colossal_lite.cli.plan import parse_rate
 from colossal_lite.errors import UserError
 from colossal_lite.finetune.settings import Settings
+from colossal_lite.planning import plan
 from tests.finetune.conftest import finetune, one_rank, stopped_at  # noqa: F401
 from tests.finetune.test_dpo import save_pairs
 from tests.finetune.test_finetune import adapter, metrics
 from tests.finetune.test_finetune import finetune as finetune_on_ranks
 from tests.models import assert_close
 from tests.pipeline.common import deep
+from tests.planning import accuracy, simulate_70b
+from tests.planning.test_plan import parsed_by_finetune
 from tests.ranks import run_ranks
 
 # ruff: noqa: F811
@@ -60,3 +67,51 @@ def test_mistakes_are_named(finetune, tmp_path):
     assert "need an FSDP plugin" in finetune("--cpu-offload", plugin="pipeline", status=2)
     paths = (str(tmp_path / name) for name in ("base", "data.jsonl", "run"))
     run_ranks(2, refusal, Settings(*paths, plugin="pipeline").completed())
+
+
+@pytest.mark.parametrize("setup", accuracy.PIPELINES, ids=lambda setup: setup[0])
+def test_each_stages_peak_and_traffic_are_as_planned(setup, tmp_path):
+    for planned, measured in zip(*accuracy.compare(tmp_path, *setup), strict=True):
+        assert planned.peak == pytest.approx(measured["peak"], rel=0.1)
+        # Each message has its shapes ahead of it, which at this width is 1% more.
+        assert planned.traffic == pytest.approx(measured["traffic"], rel=0.02)
+
+
+@pytest.fixture
+def planned(tmp_path, monkeypatch):
+    """Llama 3 70B on cards of 24 GB. Only its rows of QLoRA with --memory lean are planned."""
+    simulate_70b.llama_70b().save_pretrained(tmp_path)
+    monkeypatch.setattr(plan, "_variants", lambda job, _: [replace(job, bits=4, memory="lean")])
+
+    def planned(*options):
+        arguments = ["plan", "--model", str(tmp_path), "--gpu-memory", "24GB", "--json", *options]
+        result = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+        return result, result["command"] and parsed_by_finetune(result["command"])
+
+    return planned
+
+
+def test_the_link_and_the_batch_decide_between_a_pipeline_and_fsdp(planned):
+    result, best = planned("--gpus", "4", "--link", "1Gbit")
+    sharded, staged = (row for row in result["rows"] if row["fits"])
+    assert (best.plugin, best.stages, staged["plugin"]) == ("pipeline", 4, "pipeline")
+    # Eight samples' hidden states in bf16, to both sides.
+    assert staged["traffic"] == 8 * 2048 * 8192 * 2 * 2 < sharded["traffic"] / 200
+    assert sharded["seconds"] > sharded["traffic"] / 125e6 > 10 * staged["seconds"]
+    assert planned("--gpus", "4", "--link", "NVLink")[1].plugin == "fsdp-qlora"
+    assert planned("--gpus", "8", "--link", "PCIe")[1].stages == 4
+
+
+def test_two_cards_get_offload_if_the_host_has_room(planned):
+    result, best = planned("--gpus", "2")
+    assert (best.plugin, best.cpu_offload) == ("fsdp-qlora", True)
+    assert [row["cpu_offload"] for row in result["rows"] if row["fits"]] == [True]
+    result, best = planned("--gpus", "2", "--host-memory", "32GB")
+    assert best is None and "4 GPUs of this size" in result["advice"] and "more host memory" in result["advice"]
+
+
+def test_rates():
+    assert {parse_rate(text) for text in ("1Gbit", "1 Gbit/s", "1gbps", "1GbE", "1000Mb/s", "125MB/s")} == {125e6}
+    for text in ("1", "0Gbit", "ethernet", "-1GB/s", ""):
+        with pytest.raises(UserError, match="pcie, nvlink"):
+            parse_rate(text)

@@ -5,6 +5,7 @@ import gc
 import json
 import tempfile
 import weakref
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,8 @@ from colossal_lite.finetune.settings import Settings, flag
 from colossal_lite.finetune.training import Training
 from colossal_lite.planning.estimate import estimate
 from colossal_lite.planning.plan import largest_micro_batch
+from colossal_lite.planning.skeleton import meta_model
+from colossal_lite.planning.stages import cut_for, estimate_stages
 from colossal_lite.planning.trace import trace_micro_batch
 from tests.ranks import run_ranks
 from tests.tokenizer import tiny_tokenizer
@@ -47,6 +50,10 @@ SETUPS = [
     ("gpt2", 2, "cpu", {"plugin": "fsdp", "full": True, "precision": "fp32", "optimizer": "adamw-8bit"}),
     ("mixtral", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean"}),
     ("qwen3_moe", 2, "cuda", {"plugin": "fsdp-qlora", "memory": "lean", "micro_tokens": 128, "lora_rank": 4}),
+]
+PIPELINES = [
+    ("llama", 3, "cuda", {"plugin": "pipeline", "stages": 3, "bits": 4, "micro_tokens": 128}),
+    ("qwen2", 2, "cuda", {"plugin": "pipeline", "stages": 2, "full": True, "memory": "lean"}),
 ]
 
 # These small models stand for ones whose whole gradients no rank could keep.
@@ -122,12 +129,14 @@ def measure(settings, device):
 @as_if_large
 def predict(settings, ranks, device):
     lengths, micro_batches = largest_micro_batch(settings, ranks)
-    trace = trace_micro_batch(load_config(settings.model), settings, lengths, device)
+    trace = trace_micro_batch(config := load_config(settings.model), settings, lengths, device)
+    if settings.stages:
+        return estimate_stages(trace, settings, cut_for(meta_model(config), trace, ranks), 1, micro_batches)
     return estimate(trace, settings, ranks, micro_batches)
 
 
 def compare(folder, family, ranks, device, options, layers=6):
-    """The estimate, and what each rank measured."""
+    """The estimate, or each stage's, and what each rank measured."""
     model = Path(folder, family)
     if not model.exists():
         save_model(model, family, layers, **MODELS[family])
@@ -140,8 +149,10 @@ def main():
     print("| Model | Ranks | Kernels | Options | Peak, MiB | `plan` | Error | Sent, MiB | `plan` |")
     print("|---" * 9 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        for family, ranks, device, options in SETUPS:
+        for family, ranks, device, options in SETUPS + PIPELINES:
             planned, measured = compare(folder, family, ranks, device, options)
+            if isinstance(planned, list):
+                planned = replace(max(planned, key=lambda one: one.peak), traffic=max(one.traffic for one in planned))
             peak, sent = (max(rank[name] for rank in measured) for name in ("peak", "traffic"))
             flags = " ".join(flag(name) + ("" if value is True else f" {value}") for name, value in options.items())
             print(

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...errors import CutRefusedError
+
 
 class Parts(NamedTuple):
     """Paths in the decoder. Whatever lies outside them, such as the last norm, is small and on every stage."""
@@ -58,6 +60,8 @@ class Cut:
 
 
 def balanced_counts(parts: Parts, stages: int, size_of: Callable[[str], int]) -> tuple[int, ...]:
+    if len(parts.blocks) < stages:
+        raise CutRefusedError(f"it has {len(parts.blocks)} blocks for {stages} stages; ask for fewer stages")
     *blocks, head = map(Load, map(size_of, (*parts.blocks, parts.head)), parts.products)
     return balance(Load(sum(map(size_of, (*parts.embeddings, *parts.idle))), 0), blocks, head, stages)
 

@@ -34,8 +34,6 @@ def choose_cut(model: Any, stages: int, size_of: Callable[[str], int]) -> Cut:
     built = {path for path, _ in decoder.named_modules(remove_duplicate=False)}
     if lacking := [path for path in (*parts.embeddings, *parts.blocks, parts.head, *parts.idle) if path not in built]:
         raise CutRefusedError(f"it has no {lacking[0]}, which its config describes; make the two agree")
-    if len(parts.blocks) < stages:
-        raise CutRefusedError(f"it has {len(parts.blocks)} blocks for {stages} stages; ask for fewer stages")
     # Some models hand the embeddings to later blocks too, and a tuned prompt calls them from outside the model.
     choices = [parts] * (not adds_virtual_tokens(model)) + [parts._replace(embeddings=())]
     for choice in choices:
