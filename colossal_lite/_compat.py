@@ -130,6 +130,10 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+# The method of a module that runs its hooks and its forward.
+CALL_WITH_HOOKS = "_call_impl"
+
+
 def has_hooks(*modules: nn.Module) -> bool:
     return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in modules)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..distributed.stages import require_homes
 from ..interface.model import find_wrapper, unwrap_model
 
 PEFT_PREFIX = "base_model.model."
@@ -16,6 +17,7 @@ _ADAPTER_PART = re.compile(r"\.(lora_[A-Za-z_]+|trainable_tokens_\w+)\.")
 class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self.wrapper, self.model = find_wrapper(model), unwrap_model(model)
+        require_homes(self.model)
         self.values: dict[str, Any] = self.model.state_dict(keep_vars=True)
         self.buffers = {id(buffer) for buffer in self.model.buffers()}
         self._live = self.buffers | {id(parameter) for parameter in self.model.parameters()}

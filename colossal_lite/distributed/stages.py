@@ -1,11 +1,11 @@
 """Tensors that only some stages of a pipeline hold. Every rank has each one's name, shape and dtype."""
 
-import sys
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._compat import make_wrapper_subclass, no_torch_function
@@ -45,7 +45,8 @@ class Absent(Tensor):
         raise RuntimeError(_ELSEWHERE)
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "grad" and sys._getframe(1).f_code.co_qualname.startswith("clip_grad_norm_"):
+        caller = getattr(inspect.currentframe(), "f_back", None) if name == "grad" else None
+        if caller and caller.f_code.co_qualname.startswith("clip_grad_norm_"):
             raise RuntimeError(
                 "clip_grad_norm_() would see one stage's gradients alone. Call optimizer.clip_grad_by_norm(), which "
                 "takes the whole model's norm."
@@ -62,6 +63,15 @@ class Absent(Tensor):
 def stage_peers(tensors: Iterable[Tensor]) -> Peers:
     """This process alone, unless the tensors are spread over stages."""
     return Peers(next((homes[tensor].group for tensor in tensors if tensor in homes), None))
+
+
+def require_homes(model: nn.Module) -> None:
+    late = [name for name, parameter in model.named_parameters() if parameter.requires_grad and parameter not in homes]
+    if late and any(parameter in homes for parameter in model.parameters()):
+        raise RuntimeError(
+            f"{late[0]} was added after boost(), so no stage of the pipeline has it in its care. Add all adapters "
+            "and layers that are to be trained before boost()."
+        )
 
 
 def own_state(state: dict[Any, Any], parameters: Sequence[Tensor]) -> dict[Any, Any]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._compat import mark_as_stepped
+from ..distributed.stages import homes
 from . import gradients, unseen
 from .model import ModelWrapper
 from .precision import LossScale, Precision
@@ -113,7 +114,9 @@ class OptimizerWrapper(Optimizer):
     def _finish_gradients(self) -> None:
         if self._model is not None:
             self._model._require_synchronized_gradients(self.parameters)
-        if self._precision is not None and any(p.element_size() == 2 and p.grad is not None for p in self.parameters):
+        # Every stage of a pipeline has to come to the same answer.
+        trained = (p for p in self.parameters if (p.requires_grad if p in homes else p.grad is not None))
+        if self._precision is not None and any(parameter.element_size() == 2 for parameter in trained):
             raise RuntimeError(
                 "A 16-bit weight was unfrozen after boost(), and would lose small updates. Let it require gradients "
                 "at boost(), which keeps it in fp32, and freeze it afterwards until its turn."

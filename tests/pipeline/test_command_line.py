@@ -99,7 +99,7 @@ def test_the_link_and_the_batch_decide_between_a_pipeline_and_fsdp(planned):
     assert staged["traffic"] == 8 * 2048 * 8192 * 2 * 2 < sharded["traffic"] / 200
     assert sharded["seconds"] > sharded["traffic"] / 125e6 > 10 * staged["seconds"]
     assert planned("--gpus", "4", "--link", "NVLink")[1].plugin == "fsdp-qlora"
-    assert planned("--gpus", "8", "--link", "PCIe")[1].stages == 4
+    assert planned("--gpus", "8", "--link", "PCIe", "--batch-size", "64")[1].stages == 4
 
 
 def test_two_cards_get_offload_if_the_host_has_room(planned):

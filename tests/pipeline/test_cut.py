@@ -52,6 +52,10 @@ def test_blocks_that_share_what_does_not_travel_are_refused():
 
 
 def test_a_model_that_lacks_a_block_of_its_config_is_refused():
+    model = deep()
+    model.model.layers[3] = model.model.layers[0]
+    with pytest.raises(ValueError, match=r"has no model\.layers\.3 of its own"):
+        cut_of(model, 2, Context())
     del (model := deep()).model.layers[4]
     with pytest.raises(ValueError, match=r"has no model\.layers\.4"):
         cut_of(model, 2, Context())

@@ -3,6 +3,8 @@
 import copy
 import functools
 import io
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ import torch.distributed as dist
 from colossal_lite import Booster
 from colossal_lite.optim import AnalysisAdam
 from colossal_lite.plugins import PipelinePlugin
-from tests.models import Net, boosted, tiny, trainable
+from colossal_lite.plugins.pipeline import model as pipeline_model
+from tests.models import Net, boosted, lora, tiny, trainable
 from tests.pipeline.common import deep, staged, with_twin
 from tests.pipeline.test_steps import require_plain_training
 from tests.ranks import run_ranks
@@ -46,6 +49,16 @@ def errors_on_each_stage(stages):
                 assert all(parameter.grad is None for parameter in model.parameters())
     with pytest.raises(ZeroDivisionError):
         booster.forward_backward(model, items, optimizer, lambda *_: 1 / 0)
+    with pytest.raises(RuntimeError, match="loss_fn can't call"):
+        booster.forward_backward(model, items, optimizer, lambda *_: model(torch.tensor([[3]])))
+    with (
+        mock.patch.object(pipeline_model, "_buckets", side_effect=MemoryError)
+        if dist.get_rank() == 1
+        else nullcontext()
+    ):
+        with pytest.raises(MemoryError):
+            calls["train"]()
+        optimizer.zero_grad()
     with pytest.raises(ValueError, match="same items"):
         booster.forward_backward(model, items[dist.get_rank() :], optimizer)
     with pytest.raises(RuntimeError, match="stopped at different"):
@@ -104,9 +117,21 @@ def refusals():
     with pytest.raises(TypeError, match="Booster that boosted it"):
         booster.log_probs(boosted("ddp", deep())[1], [])
     block = model.model.layers[1]
-    block.forward = functools.partial(checkpointed, block.forward)
+    # Around the hooks too, as older transformers has it.
+    block._call_impl = functools.partial(checkpointed, block._call_impl)
     with pytest.raises(RuntimeError, match="reentrant"):
         booster.forward_backward(model, make_items([9]), optimizer)
+
+    booster, model, optimizer = staged(deep().bfloat16(), lora_config=lora(), mixed_precision="bf16")
+    optimizer.add_param_group({"params": [model.lm_head.weight.requires_grad_()]})
+    booster.forward_backward(model, make_items([9]), optimizer)
+    with pytest.raises(RuntimeError, match="unfrozen after boost"):
+        optimizer.clip_grad_by_norm(1.0)
+    model.add_adapter("late", lora())
+    model.set_adapter("late")
+    for call in (lambda: booster.log_probs(model, []), lambda: booster.save_lora_as_pretrained(model, "nowhere")):
+        with pytest.raises(RuntimeError, match="added after boost"):
+            call()
 
     for kind, reason in ((Normalizing, "ties"), (torch.optim.LBFGS, "ties"), (AnalysisAdam, "one stage")):
         with pytest.raises(TypeError, match=reason):

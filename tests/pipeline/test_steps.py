@@ -66,6 +66,7 @@ def every_kind(stages):
     with mock.patch.object(pipeline_model, "_BUCKET_BYTES", 20_000):
         tied_embedding(stages)
     two_calls(stages)
+    hooks_and_buffers(stages)
 
 
 def tied_embedding(stages):
@@ -76,6 +77,26 @@ def tied_embedding(stages):
     dist.all_gather_object(copies, None if isinstance(own, Absent) else own.detach())
     held = [copy for copy in copies if copy is not None]
     assert len(held) == 2 * dist.get_world_size() // stages and all(torch.equal(copy, held[0]) for copy in held)
+
+
+def steer(block, _, output):
+    output += 0.5
+    block.calls += torch.is_grad_enabled()
+
+
+def hooks_and_buffers(stages):
+    def build():
+        model = deep()
+        model.model.embed_tokens.sparse = dist.get_world_size() > stages
+        for block in model.model.layers:
+            block.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+            block.register_forward_hook(steer)
+        return model
+
+    booster, model, optimizer, twin = with_twin("full", stages, build)
+    twin.model.embed_tokens.sparse = False
+    require_plain_result(booster, model, optimizer, twin, make_items((9, 12, 5, 7)), micro_tokens=1)
+    assert [block.calls for block in model.model.layers] == [4 * stages // dist.get_world_size()] * 5
 
 
 def two_calls(stages):
@@ -95,6 +116,13 @@ def two_calls(stages):
         booster.forward_backward(model, first, optimizer)
     with pytest.raises(RuntimeError, match="no_sync"):
         optimizer.step()
+    twin.zero_grad()
+    plain_loss(twin, first).backward()
+    for one in (model, twin):
+        one.lm_head.requires_grad_(False)
+    booster.forward_backward(model, second, optimizer)
+    plain_loss(twin, second).backward()
+    assert_close(gradients(model), gradients(twin), 1e-5)
 
 
 @pytest.mark.parametrize(("ranks", "stages"), [*LAYOUTS, (1, 1), (2, 1)])

@@ -1,5 +1,6 @@
 """The wrapper of one stage of a model."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._compat import unsaved_buffers, write_count
+from ...accelerator import get_accelerator
 from ...comm.rows import copy_all
 from ...distributed.mesh import Mesh
 from ...distributed.peers import Peers
@@ -35,7 +38,16 @@ class PipelineModel(DataParallelModel):
         self._groups |= {(stage.index,): mesh.group("replicate")} if self._copy_count > 1 else {}
         for name, parameter in self._named.items() if stage.count > 1 else ():
             homes[parameter] = Home(mesh.group("stage"), holders[name])
-        for arguments in stage.patches(language_model(model)):
+        decoder = language_model(model)
+        # The buffers of blocks that are saved, each with its stage.
+        self._block_buffers = [
+            (module, name, stage.cut.stage_of[path])
+            for path in (stage.cut.parts.blocks if stage.count > 1 else ())
+            for module in decoder.get_submodule(path).modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in unsaved_buffers(module)
+        ]
+        for arguments in stage.patches(decoder):
             patch(*arguments)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,37 +74,53 @@ class PipelineModel(DataParallelModel):
 
     @contextmanager
     def _running_step(self) -> Iterator[None]:
-        trained = {name: p for name, p in self._named.items() if p.requires_grad and torch.is_grad_enabled()}
-        for name, parameter in trained.items():
+        # One that was frozen after a call under no_sync still has a gradient to be summed.
+        trained = {name: p for name, p in self._named.items() if p.requires_grad or p in self._unsynchronized}
+        for name, parameter in trained.items() if (trains := torch.is_grad_enabled()) else ():
             # The copies' gradients are about to be summed, and an earlier sum must count once.
             if (self._copy or self._holders[name][0] != self._stage.index) and parameter not in self._unsynchronized:
                 parameter.grad = None
+        before = [(buffer := getattr(m, name), write_count(buffer)) for m, name, _ in self._block_buffers]
         try:
             self._in_step = True
             yield
         finally:
             self._in_step = False
-        self._unsynchronized |= set(trained.values())
-        if trained and self._syncing:
-            self._sum_gradients(trained)
-            self._unsynchronized.clear()
+        if trains:
+            self._share_buffers(before)
+            self._unsynchronized |= set(trained.values())
+            if self._syncing:
+                self._sum_gradients(trained)
+                self._unsynchronized.clear()
+
+    def _share_buffers(self, before: list[tuple[Tensor, int]]) -> None:
+        """Every rank has all buffers, and rank 0's are saved. So what a block has changed goes to all."""
+        now = [(getattr(module, name), stage) for module, name, stage in self._block_buffers]
+        changed = [new is not old or write_count(new) != n for (new, _), (old, n) in zip(now, before, strict=True)]
+        for buffer, stage in itertools.compress(now, self._peers.any(changed)):
+            dist.broadcast(buffer, group=self._peers.group, group_src=stage * self._copy_count)
 
     def _sum_gradients(self, trained: dict[str, nn.Parameter]) -> None:
         """Over all ranks that hold a parameter. One that none has used keeps no gradient, as in one process."""
         used, gradients = self._peers.any([p.grad is not None for p in trained.values()]), defaultdict(list)
-        for (name, parameter), is_used in zip(trained.items(), used, strict=True):
-            if is_used and self._stage.index in (stages := self._holders[name]) and stages in self._groups:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                gradients[stages].append(parameter.grad)
-        # In one order on all ranks, since these groups overlap.
-        for stages in sorted(gradients):
-            for bucket in _buckets(gradients[stages]):
-                is_lone = len(bucket) == 1 and bucket[0].is_contiguous()
-                flat = bucket[0] if is_lone else torch.cat([gradient.flatten() for gradient in bucket])
-                dist.all_reduce(flat, group=self._groups[stages])
-                if not is_lone:
-                    parts = flat.split([gradient.numel() for gradient in bucket])
-                    copy_all(bucket, [part.view_as(gradient) for part, gradient in zip(parts, bucket, strict=True)])
+        # All that needs memory comes first, while a rank that has none can still say so.
+        with self._peers.failing_together():
+            for name, parameter in itertools.compress(trained.items(), used):
+                if self._stage.index in (stages := self._holders[name]) and stages in self._groups:
+                    own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    parameter.grad = own.to_dense().contiguous()
+                    gradients[stages, str(own.dtype)].append(parameter.grad.view(-1))
+            # In one order on all ranks, since these groups overlap.
+            buckets = [(key[0], bucket) for key in sorted(gradients) for bucket in _buckets(gradients[key])]
+            sizes = (sum(gradient.nbytes for gradient in bucket) for _, bucket in buckets if len(bucket) > 1)
+            room = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=get_accelerator().get_current_device())
+        for stages, bucket in buckets:
+            flat = bucket[0]
+            if len(bucket) > 1:
+                flat = torch.cat(bucket, out=room[: sum(gradient.nbytes for gradient in bucket)].view(flat.dtype))
+            dist.all_reduce(flat, group=self._groups[stages])
+            if len(bucket) > 1:
+                copy_all(bucket, flat.split(list(map(len, bucket))))
 
 
 def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...distributed.meetings import failing_at_meetings, meet
 from ...distributed.peers import Peers
+from ...distributed.stages import require_homes
 from ...steps import items
 from ...steps.runner import STAND_IN, MicroBatch, StepRunner, Training
 from ...steps.split_runner import drawing_apart
@@ -38,11 +39,12 @@ class PipelineRunner(StepRunner):
         super().__init__(model, peers)
         self._stage, self._swap = model._stage, model._link.swap
         self._copy, self._copy_count, self._stage_count = model._copy, model._copy_count, self._stage.count
-        self._has_failed, self._error = False, None
+        self._has_failed, self._errors = False, list[Exception]()
         # For each micro-batch that awaits its backward: what it received, and what it gave.
         self._in_flight: deque[tuple[Any, Any]] = deque()
         if self._stage.count > 1:
-            # It may have changed since boost().
+            # Either may have changed since boost().
+            require_homes(model)
             require_even_passes(self._config)
 
     def _train(self, micro_batches: list[MicroBatch], training: Training) -> list[tuple[Tensor, bool]]:
@@ -108,7 +110,7 @@ class PipelineRunner(StepRunner):
             try:
                 return work(message)
             except Exception as error:
-                self._error = error  # type: ignore[assignment]
+                self._errors.append(error)
                 if isinstance(error, torch.OutOfMemoryError):
                     # Its frames hold the activations, and what is still on its way needs room.
                     traceback.clear_frames(error.__traceback__)
@@ -117,14 +119,16 @@ class PipelineRunner(StepRunner):
         return _FAILED
 
     def _raise_own_error(self) -> None:
-        if self._error is not None:
-            raise self._error
+        # Not kept, as a cycle through its traceback would hold on to the activations.
+        if self._errors:
+            raise self._errors.pop()
 
     def generate(self, given: Any, seed: int, options: dict[str, Any]) -> list[list[int]]:
         if options.get("use_cache", True) and not decodes_with_cache(self._decoder, self._stage.cut):
             warnings.warn("This model's cache can't be split over stages, so each token reruns its row.", stacklevel=3)
             options = options | {"use_cache": False}
-        return super().generate(given, seed, options)
+        # With a static cache transformers would compile the forward, and the stages' messages with it.
+        return super().generate(given, seed, options | {"disable_compile": True} if self._stage.count > 1 else options)
 
     @contextmanager
     def _generating(self) -> Iterator[None]:

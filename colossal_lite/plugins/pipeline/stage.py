@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._compat import tree_map_only
+from ..._compat import CALL_WITH_HOOKS, tree_map_only
 from ...transforms.structure import is_instance
 from .cut import Cut
 from .link import tensors_in
@@ -69,7 +69,7 @@ class Stage:
         for path in (*self.cut.parts.embeddings, *self.cut.parts.blocks) if self.count > 1 else ():
             module = decoder.get_submodule(path)
             layers = _cache_layers(module, self.cut.parts.blocks.index(path)) if path in self.cut.parts.blocks else None
-            yield module, "forward", self._call, path, layers
+            yield module, CALL_WITH_HOOKS, self._call, path, layers
 
     @contextmanager
     def running(self, incoming: list[Call], device: torch.device) -> Iterator[list[Call]]:
@@ -105,6 +105,10 @@ class Stage:
             return passes.latest
         if stage == self.index:
             outputs = forward(*args, **kwargs)
+        elif not passes.incoming:
+            raise RuntimeError(
+                "loss_fn can't call a model in stages. Score the items with log_probs() before the step."
+            )
         else:
             call = passes.incoming.popleft()
             if call.path != path:

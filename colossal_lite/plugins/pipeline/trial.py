@@ -31,9 +31,9 @@ def choose_cut(model: Any, stages: int, size_of: Callable[[str], int]) -> Cut:
     require_even_passes(decoder.config.get_text_config())
     if isinstance(parts := _tried(decoder, _find_parts), str):
         raise CutRefusedError(parts)
-    built = {path for path, _ in decoder.named_modules(remove_duplicate=False)}
+    built = {path for path, _ in decoder.named_modules()}
     if lacking := [path for path in (*parts.embeddings, *parts.blocks, parts.head, *parts.idle) if path not in built]:
-        raise CutRefusedError(f"it has no {lacking[0]}, which its config describes; make the two agree")
+        raise CutRefusedError(f"it has no {lacking[0]} of its own, as its config says; make the two agree")
     # Some models hand the embeddings to later blocks too, and a tuned prompt calls them from outside the model.
     choices = [parts] * (not adds_virtual_tokens(model)) + [parts._replace(embeddings=())]
     for choice in choices:
