@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._compat import hooks_in
-from ...transforms.patching import runs_own_forward
+from ...transforms.patching import patches
 from ...transforms.structure import active_module, language_model
 from .trial import findings
 from .units import is_untied, parameter_uses
@@ -61,7 +61,13 @@ def is_from_a_library(code: Any) -> bool:
 def runs_users_code(model: nn.Module) -> bool:
     """In its passes, where the trial hasn't seen it."""
     replaced = (module for module in model.modules() if "forward" in vars(module))
-    return not (all(map(runs_own_forward, replaced)) and all(map(is_from_a_library, hooks_in(model))))
+    return not (all(map(_is_only_patched, replaced)) and all(map(is_from_a_library, hooks_in(model))))
+
+
+def _is_only_patched(module: nn.Module) -> bool:
+    """Any of its classes will do, as transformers gives FSDP's subclass of a block a forward of its own."""
+    *_, inner = module.forward, *(found.inner for found in patches(module.forward))
+    return getattr(inner, "__func__", inner) in [vars(cls).get("forward") for cls in type(module).__mro__]
 
 
 def is_lookup(embedding: nn.Module) -> bool:

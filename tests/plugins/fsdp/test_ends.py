@@ -14,7 +14,7 @@ from colossal_lite import Booster
 from colossal_lite.kernels import cross_entropy
 from colossal_lite.plugins import TorchFSDPPlugin
 from colossal_lite.plugins.fsdp import model as fsdp_model
-from colossal_lite.plugins.fsdp.ends import find_ends
+from colossal_lite.plugins.fsdp.ends import find_ends, runs_users_code
 from tests.models import (
     DECODER,
     assert_close,
@@ -96,6 +96,11 @@ def with_adapters():
 
 
 def with_a_users_code():
+    patched = boosted("fsdp", decoder(), activation_checkpointing=True, mixed_precision="bf16")[1]
+    assert not runs_users_code(patched)
+    patched.model.norm.forward = lambda hidden: hidden
+    assert runs_users_code(patched)
+
     booster, model, optimizer = boosted("fsdp", decoder(), fused_loss=True)
     reference, norms = decoder(), []
 
