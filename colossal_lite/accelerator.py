@@ -15,6 +15,8 @@ from .errors import UserError
 __all__ = ["get_accelerator"]
 
 _DRIVER_FILE = Path("/proc/driver/nvidia/version")
+# A container's limit, under each version of cgroups.
+_LIMIT_FILES = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 # CUDA's errors 802 to 804 are a driver whose parts don't match each other or the card.
 _BAD_DRIVER = re.compile(r"too old|Error 80[234]")
 
@@ -61,8 +63,20 @@ def native_dtypes() -> list[torch.dtype]:
 def free_memory(ranks_sharing: int) -> int:
     """The bytes that this rank could still take. `ranks_sharing` may be on its host."""
     if get_accelerator().name == "cuda":
-        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    return psutil.virtual_memory().available // ranks_sharing
+        free, total = torch.cuda.mem_get_info()
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+        return min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated()
+    limits = (text for file in _LIMIT_FILES if file.exists() and (text := file.read_text().strip()).isdigit())
+    left = (int(limit) // ranks_sharing - psutil.Process().memory_info().rss for limit in limits)
+    return min([psutil.virtual_memory().available // ranks_sharing, *left])
+
+
+def working_memory() -> int:
+    """The bytes that this rank has needed so far beyond those that it holds now, with the allocator's waste."""
+    peak = get_accelerator().max_memory_allocated()
+    if get_accelerator().name == "cuda":
+        return max(peak, torch.cuda.memory_reserved()) - torch.cuda.memory_allocated()
+    return max(peak - psutil.Process().memory_info().rss, 0)
 
 
 def driver_version() -> str | None:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..finetune.settings import Settings
 from ..optim.moments import block_count
-from ..plugins.fsdp.model import gathers_once, keeps_whole_gradients
+from ..plugins.fsdp.model import gathers_once, has_room_for, keeps_whole_gradients
 from .recorder import Trace, Unit, Weight
 
 # AdamW8bit's default: smaller parameters keep fp32 moments.
@@ -24,14 +24,28 @@ class Estimate:
     gathered: int
     peak: int
     traffic: int  # sent in one step
-    host: int  # of activations that wait in host memory
+    host: int  # of activations that wait in host memory, and of all that cpu_offload keeps there
 
 
-def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -> Estimate:
+def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int, *, room: int | None = None) -> Estimate:
+    """With `room`, the bytes that a rank may use, a model stays gathered as it would after its first step on a GPU."""
+    model_bytes, has_adapter = _shard_bytes(trace.weights, 1), not settings.full
+    defers_sync = keeps_whole_gradients(has_adapter, _shard_bytes(_trained(trace.weights), 1))
+    by_unit = _estimate(trace, settings, ranks, micro_batches, defers_sync or settings.plugin == "ddp", is_whole=False)
+    if settings.plugin == "ddp" or settings.cpu_offload or not (has_adapter and defers_sync) or by_unit.host:
+        return by_unit
+    is_small = settings.memory == "fast" and gathers_once(has_adapter, model_bytes)
+    if is_small or (room is not None and has_room_for(model_bytes, room - by_unit.peak)):
+        return _estimate(trace, settings, ranks, micro_batches, defers_sync, is_whole=True)
+    return by_unit
+
+
+def _estimate(
+    trace: Trace, settings: Settings, ranks: int, micro_batches: int, defers_sync: bool, is_whole: bool
+) -> Estimate:
     sharded = settings.plugin != "ddp"
     shards = ranks if sharded else 1
     everything = trace.weights
-    is_whole = sharded and settings.memory == "fast" and gathers_once(not settings.full, _shard_bytes(everything, 1))
     weights = _shard_bytes(everything, shards) + trace.buffer_bytes
     optimizer = sum(moment_bytes(weight, shards, settings.optimizer) for weight in everything if weight.trains)
     gradients = _shard_bytes(_trained(everything), shards)
@@ -40,7 +54,6 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
     else:
         replay = _ShardedReplay(trace, ranks, settings.cpu_offload) if sharded else _Replay(trace, gradients)
     # As in forward_backward. Micro-batches between the second and the last add nothing new.
-    defers_sync = not sharded or keeps_whole_gradients(not settings.full, _shard_bytes(_trained(everything), 1))
     for index in range(passes := min(micro_batches, 3)):
         replay.run(is_first=index == 0, syncs=not is_whole and (index == passes - 1 or not defers_sync))
 
@@ -55,6 +68,9 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int) -
         traffic = 2 * (ranks - 1) * gradients // ranks
     traffic += micro_batches * sum(phase.sent for phase in trace.phases)
     host = sum(phase.offloaded for phase in trace.phases)
+    if sharded and settings.cpu_offload:
+        host += weights - trace.buffer_bytes + gradients + optimizer
+        weights, optimizer = trace.buffer_bytes, 0
     most_gradients, activations, gathered, together = replay.largest
     return Estimate(
         weights, most_gradients, optimizer, activations, gathered, weights + optimizer + together, traffic, host
@@ -139,7 +155,8 @@ class _ShardedReplay(_Replay):
             gathered = root + self._whole(phase.unit) + received
             for stretch in phase.stretches:
                 if stretch.needs and not end:
-                    self.note(self.sent, gathered=gathered + self._whole(stretch.needs) + self._received(stretch.needs))
+                    # It comes through a buffer of its size, from the other ranks or from the host.
+                    self.note(self.sent, gathered=gathered + 2 * self._whole(stretch.needs))
                 elif end and end is self.trace.head and not stretch.needs and syncs:
                     self._reduce(end, is_first, gathered)
                 end = stretch.needs
@@ -158,7 +175,7 @@ class _ShardedReplay(_Replay):
         self.note(self.sent, gathered=gathered)
         self.unreduced = max(self.unreduced - _shard_bytes(_trained(unit), 1), 0)
         self.note(self.sent + shard, gathered=gathered)
-        self.reduced += shard if is_first or self.holds_unreduced else 0
+        self.reduced += shard if (is_first or self.holds_unreduced) and not self.is_offloaded else 0
 
     def _whole(self, unit: Unit) -> int:
         return _gathered_bytes(unit, self.ranks, self.is_offloaded)

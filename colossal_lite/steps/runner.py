@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -65,6 +65,7 @@ class StepRunner:
         self._packs_rows, self._ranks_a_row = False, 1
         # Which copy of the model this rank runs, and over how many ranks each copy's blocks are spread.
         self._copy, self._copy_count, self._stage_count = peers.rank, peers.size, 1
+        self._way: Hashable = None
 
     def forward_backward(
         self,

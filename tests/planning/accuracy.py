@@ -12,10 +12,12 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from colossal_lite import booster
+from colossal_lite.distributed import shards
 from colossal_lite.finetune.output import Output
 from colossal_lite.finetune.preparation import load_config, prepare
 from colossal_lite.finetune.settings import Settings, flag
@@ -25,8 +27,9 @@ from colossal_lite.planning.plan import largest_micro_batch
 from colossal_lite.planning.skeleton import meta_model
 from colossal_lite.planning.stages import cut_for, estimate_stages
 from colossal_lite.planning.trace import trace_micro_batch
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, run_unlaunched
 from tests.tokenizer import tiny_tokenizer
+from tools import fake_device
 
 MODELS = {
     "llama": {},
@@ -126,6 +129,39 @@ def measure(settings, device):
     return {"peak": meter.peak, "traffic": meter.sent, "host": meter.host, "at_rest": at_rest}
 
 
+def measure_on_fake_device(settings, ranks):
+    """The peak on the device, as the first of `ranks`; and what its model and optimizer hold on the host."""
+    fake_device.install()
+    fake_device.join_fake_group(ranks)
+    booster.Context = functools.partial(booster.Context, tuned_for="cuda")
+    meter, watch = Meter(), Meter.watch
+    # The fake device never resizes a storage, so the meter is told which ones FSDP has freed.
+    freed = weakref.WeakSet()
+
+    def free(tensor):
+        freed.add(tensor.untyped_storage())
+        meter.storages.pop(id(tensor.untyped_storage()), None)
+
+    def is_held(value):
+        is_on_card = type(value) in (torch.Tensor, torch.nn.Parameter) and value.device.type == fake_device.NAME
+        return is_on_card and value.untyped_storage() not in freed
+
+    meter.watch = lambda values: watch(meter, filter(is_held, values))
+    for module in (_fsdp_param, _fsdp_param_group):
+        module.free_storage, module.alloc_storage = free, lambda tensor: freed.discard(tensor.untyped_storage())
+    with as_if_large:
+        training = Training(prepare(settings, ranks), Output(settings.output))
+        training._train_step()
+        gc.collect()
+        meter.watch(gc.get_objects())
+        with meter, mock.patch.object(training.optimizer, "zero_grad"):
+            training._train_step()
+    state = [value for entries in training.optimizer.state.values() for value in entries.values()]
+    parameters = list(training.model.parameters())
+    held = [shards.local(tensor) for tensor in (*parameters, *(p.grad for p in parameters if p.requires_grad), *state)]
+    return {"peak": meter.peak, "host": sum(tensor.nbytes for tensor in held if tensor.is_cpu)}
+
+
 @as_if_large
 def predict(settings, ranks, device):
     lengths, micro_batches = largest_micro_batch(settings, ranks)
@@ -142,6 +178,8 @@ def compare(folder, family, ranks, device, options, layers=6):
         save_model(model, family, layers, **MODELS[family])
     options = {"precision": "bf16", "max_length": 128, "batch_size": 2 * ranks, "max_steps": 2} | options
     settings = Settings(str(model), str(model / "data.jsonl"), str(Path(folder, "output")), **options).completed()
+    if settings.cpu_offload:
+        return predict(settings, ranks, device), run_unlaunched(1, measure_on_fake_device, settings, ranks)
     return predict(settings, ranks, device), run_ranks(ranks, measure, settings, device)
 
 

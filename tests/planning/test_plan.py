@@ -1,6 +1,7 @@
 """`colossal-lite plan`, against real steps of `finetune` and against a simulated cluster."""
 
 import json
+import math
 import shlex
 import subprocess
 import sys
@@ -62,6 +63,28 @@ def test_peak_and_traffic_match_a_real_step(folder, setup):
         assert planned.peak == pytest.approx(rank["peak"], rel=0.1)
         # The loss, the norm and the ranks' own messages add a few hundred bytes.
         assert planned.traffic == pytest.approx(rank["traffic"], rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "options"),
+    [("llama", 2, {"plugin": "fsdp", "full": True}), ("mistral", 1, {"plugin": "fsdp-qlora"})],
+)
+def test_offloaded_shards_count_on_the_host_and_not_on_the_device(folder, family, ranks, options):
+    options = options | {"cpu_offload": True, "max_length": 32, "micro_tokens": 32}
+    planned, (measured,) = accuracy.compare(folder, family, ranks, "cuda", options, layers=4)
+    assert planned.peak == pytest.approx(measured["peak"], rel=0.1)
+    assert planned.host == pytest.approx(measured["host"], rel=1e-3)
+    assert planned.optimizer == 0 and planned.weights < 1024
+
+
+def test_a_model_with_room_is_planned_as_gathered_once():
+    config, settings = tiny_config("llama"), Settings("m", "d", "o", memory="lean").completed()
+    traced = trace_micro_batch(config, settings, [32], "cuda")
+    by_unit, whole = estimate(traced, settings, 2, 4), estimate(traced, replace(settings, memory="fast"), 2, 4)
+    needed = by_unit.peak + 2 * sum(math.prod(weight.shape) * weight.element_size for weight in traced.weights)
+    assert estimate(traced, settings, 2, 4, room=needed - 1) == by_unit
+    assert estimate(traced, settings, 2, 4, room=needed) == whole
+    assert whole.traffic < by_unit.traffic / 2
 
 
 def test_a_simulated_rank_of_70b_width_holds_its_share():

@@ -380,8 +380,8 @@ def gathers_in_a_step():
 
 
 def test_a_small_model_is_gathered_once_a_step_unless_the_user_chose_its_units():
-    """It has three units, and the step two micro-batches. A large model's blocks are gathered again for backward."""
-    assert run_ranks(2, gathers_in_a_step) == [[3, 3, 0, 10, 10]] * 2
+    """It has five units, or three by hand, and the step two micro-batches. Backward gathers a large one's blocks."""
+    assert run_ranks(2, gathers_in_a_step) == [[5, 5, 0, 14, 10]] * 2
 
 
 def scoring(plugin):

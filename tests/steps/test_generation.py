@@ -179,7 +179,7 @@ def gathers():
 
 def test_fsdp_gathers_each_unit_once_if_every_rank_has_room():
     """The root and two blocks. A training step afterwards gathers the blocks twice, as before."""
-    assert run_ranks(2, gathers) == [[3, 1 + 2 * 10, 5]] * 2
+    assert run_ranks(2, gathers) == [[5, 3 + 2 * 10, 7]] * 2
 
 
 @pytest.mark.parametrize(

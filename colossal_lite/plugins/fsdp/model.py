@@ -1,6 +1,7 @@
 """The wrapper of a model that FSDP2 has sharded."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -23,7 +24,7 @@ from ..._compat import (
     tree_leaves,
     tree_map_only,
 )
-from ...accelerator import free_memory
+from ...accelerator import free_memory, working_memory
 from ...distributed.meetings import meet
 from ...distributed.peers import Peers
 from ...distributed.script import Script
@@ -52,6 +53,11 @@ def gathers_once(has_adapter: bool, model_bytes: int) -> bool:
     return has_adapter and model_bytes <= _SMALL_MODEL_BYTES
 
 
+def has_room_for(model_bytes: int, spare_bytes: int) -> bool:
+    """To stay gathered, with as much again to spare."""
+    return 2 * model_bytes <= spare_bytes
+
+
 class FSDPModel(DataParallelModel):
     module: Any
 
@@ -63,18 +69,25 @@ class FSDPModel(DataParallelModel):
         ends: Ends,
         reshards_after_forward: bool,
         saves_memory: bool,
+        may_use_spare_memory: bool,
     ) -> None:
         super().__init__(root, peers)
         self._lockstep, self._reshards_after_forward, self._is_whole = lockstep, reshards_after_forward, False
         self._bytes = sum(parameter.nbytes for parameter in self._named.values())
-        self._gathers_once = not saves_memory and gathers_once(is_peft_model(root), self._bytes)
+        # None: in the steps that have room for it.
+        self._gathers_once: bool | None = is_peft_model(root)
+        if self._gathers_once and reshards_after_forward and (saves_memory or not gathers_once(True, self._bytes)):
+            self._gathers_once = None if may_use_spare_memory else False
+        self._step_is_whole, self._longest = False, math.inf
+        # What steps have needed unit by unit, by the tokens in their longest micro-batch.
+        self._needs: dict[float, int] = {}
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._narrow_gathers: NarrowGathers | None = None
         # A backward that raises leaves gradients at the gathered parameters.
         self._in_step = self._backward_is_unfinished = False
         self._syncing, self._generating, self._depth = True, False, 0
-        self._entered_backward: set[object] = set()
+        self._entered_backward: dict[object, int] = {}
         self._ends, self._patches = ends, ExitStack()
         self._flags: set[int] = set()
         # The ends that the running step gathers apart from the root.
@@ -144,38 +157,53 @@ class FSDPModel(DataParallelModel):
         self._has_gradient.clear()
 
     def _step_flags(self, loss_fn: Callable[..., Any] | None) -> int:
-        if self._gathers_once or not self._ends_by_index:
+        if not self._ends_by_index or (self._gathers_once and self._may_defer_reduction()):
             return 0
         if runs_users_code(self.module):
             return _IN_THE_MODEL
         return 0 if loss_fn is None or is_from_a_library(loss_fn) else _IN_THE_LOSS
 
     def _plan_step(self, flags: set[int], longest: float) -> Hashable:
-        self._flags = flags
-        return _IN_THE_MODEL in flags
+        self._flags, self._longest = flags, longest
+        # A whole model's gradients are sent last. Only if they would be anyway are the sums the same either way.
+        may_be_whole = self._gathers_once is not False and self._may_defer_reduction()
+        self._step_is_whole = may_be_whole and (self._gathers_once or self._has_room())
+        return self._step_is_whole, _IN_THE_MODEL in flags
+
+    def _has_room(self) -> bool:
+        needs = [need for tokens, need in self._needs.items() if tokens >= self._longest]
+        return bool(needs) and all(
+            meet(self._peers, has_room_for(self._bytes, free_memory(self._peers.size) - min(needs)))
+        )
+
+    def _note_need(self) -> None:
+        """The most of any rank, since the longest micro-batch may come to another one next time."""
+        if self._gathers_once is None and max(self._needs, default=0) < self._longest < math.inf:
+            self._needs[self._longest] = max(meet(self._peers, working_memory()))
 
     @contextmanager
     def _running_step(self) -> Iterator[None]:
-        with self._whole() if self._gathers_once else nullcontext():
+        with self._whole() if self._step_is_whole else nullcontext():
             if trains := torch.is_grad_enabled():
                 self._note_gradients()
             self._in_step = trains
             self._apart = [] if self._is_whole or _IN_THE_MODEL in self._flags else self._ends.units
             try:
-                with self.no_sync() if self._gathers_once else nullcontext():
+                with self.no_sync() if self._step_is_whole else nullcontext():
                     yield
-                if self._gathers_once and self._syncing and trains:
+                if self._step_is_whole and self._syncing and trains:
                     self._before_backward()
                     reduce_gradients(self.module)
             finally:
                 self._in_step, self._apart = False, []
             if trains:
                 self._after_backward(set())
+                self._note_need()
 
     @contextmanager
     def _running_unevenly(self) -> Iterator[None]:
         # As much again is left for activations and the key-value cache.
-        if all(meet(self._peers, 2 * self._bytes <= free_memory(self._peers.size))):
+        if all(meet(self._peers, has_room_for(self._bytes, free_memory(self._peers.size)))):
             with self._whole():
                 yield
         else:
@@ -279,7 +307,7 @@ class FSDPModel(DataParallelModel):
             at_end_of_backward(self._leave_backward)
         if call in self._entered_backward:
             return
-        self._entered_backward.add(call)
+        self._entered_backward[call] = index
         self._or_forget_pass(self._lockstep.enter, index, BACKWARD if self._syncing else LOCAL_BACKWARD, opens_pass)
         if index in self._ends_by_index:
             gather(self._ends_by_index[index])
@@ -305,6 +333,14 @@ class FSDPModel(DataParallelModel):
         self._note_backward()
 
     def _leave_backward(self) -> None:
+        # A unit that runs twice sends its gradients twice, which rounds otherwise than sending them last.
+        if (
+            self._gathers_once is None
+            and self._in_step
+            and self._longest < math.inf
+            and len(set(self._entered_backward.values())) < len(self._entered_backward)
+        ):
+            self._gathers_once = False
         self._entered_backward.clear()
         self._or_forget_pass(self._lockstep.finish_pass)
         self._lockstep.drop_parts(self._indexes)

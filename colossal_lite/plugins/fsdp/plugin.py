@@ -86,9 +86,17 @@ class TorchFSDPPlugin(WrappingPlugin):
         rounded_layers = layers_that_autocast_rounds(model) if narrows else set()
         ends = self._shard(model, context)
         offloads = isinstance(self._offload, CPUOffloadPolicy)
-        saves_memory = context.activation_checkpointing or offloads or self._wrap_policy is not None
+        by_unit, recomputes = offloads or self._wrap_policy is not None, context.activation_checkpointing
+        # A host's memory is shared, and running out of it ends the process.
+        may_use_spare = not (by_unit or context.activation_offload or (recomputes and context.device_type == "cpu"))
         wrapped = FSDPModel(
-            model, self._named_mesh.peers, self._lockstep, ends, self._reshard_after_forward, saves_memory
+            model,
+            self._named_mesh.peers,
+            self._lockstep,
+            ends,
+            self._reshard_after_forward,
+            by_unit or recomputes,
+            may_use_spare,
         )
         wrapped.fp8_state = attach_to_fsdp(model, self._fp8) if self._fp8 else None
         if self._neighbours is not None:
