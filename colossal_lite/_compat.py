@@ -377,6 +377,24 @@ def _free_unless_shard(record: Any, free_unsharded_param: Callable[[], None]) ->
         free_unsharded_param()
 
 
+def receive_in_place(unit: nn.Module) -> None:
+    """A lone parameter is laid out as its all-gather is, so it needs no buffer. Call it once the collective is final.
+
+    Only for a unit that is never prefetched, as the parameter's memory belongs to the stream that computes.
+    """
+    for group in _parameter_groups(unit):
+        record, *others = group.fsdp_params
+        if not others and not hasattr(record._sharded_local_tensor, "fsdp_pre_all_gather"):
+            group._all_gather_comm.allocate = functools.partial(_allocate_gathered, record)
+
+
+def _allocate_gathered(record: Any, size: tuple[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+    record.init_all_gather_outputs(list(size), [dtype], 1, device)
+    record.alloc_all_gather_outputs()
+    # With a count of writes of its own, since autograd may have saved the parameter.
+    return record.all_gather_outputs[0].data
+
+
 def mesh_info(unit: nn.Module) -> Any:
     """Has the unit's `shard_mesh_size` and, under hybrid sharding, the `replicate_process_group` that it calls."""
     return _parameter_groups(unit)[0].mesh_info

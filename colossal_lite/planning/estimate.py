@@ -155,8 +155,7 @@ class _ShardedReplay(_Replay):
             gathered = root + self._whole(phase.unit) + received
             for stretch in phase.stretches:
                 if stretch.needs and not end:
-                    # It comes through a buffer of its size, from the other ranks or from the host.
-                    self.note(self.sent, gathered=gathered + 2 * self._whole(stretch.needs))
+                    self.note(self.sent, gathered=gathered + self._arriving(stretch.needs))
                 elif end and end is self.trace.head and not stretch.needs and syncs:
                     self._reduce(end, is_first, gathered)
                 end = stretch.needs
@@ -179,6 +178,11 @@ class _ShardedReplay(_Replay):
 
     def _whole(self, unit: Unit) -> int:
         return _gathered_bytes(unit, self.ranks, self.is_offloaded)
+
+    def _arriving(self, end: Unit) -> int:
+        """A lone weight is received in place. A shard from the host is copied to the device first."""
+        fetched = _shard_bytes(end, self.ranks) * self.is_offloaded
+        return self._whole(end) + max(fetched, self._received(end) * (len(end) > 1))
 
     def _received(self, unit: Unit) -> int:
         """A unit arrives in one flat buffer, and is copied out of it."""

@@ -18,6 +18,7 @@ from ..._compat import (
     is_gathered,
     is_view,
     prepare_backward,
+    receive_in_place,
     reduce_gradients,
     sharded_parameters,
     start_as_root,
@@ -116,6 +117,8 @@ class FSDPModel(DataParallelModel):
         blocks = [unit for unit in self._units[1:] if unit not in self._ends]
         self._narrow_gathers = None if precision is None else NarrowGathers(blocks, rounded_layers, precision)
         self._lockstep.speed_up(self._indexes, self.fp8_state, self._narrow_gathers)
+        for end in self._ends.units:
+            receive_in_place(end)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         _refuse_copy(memo)
@@ -275,6 +278,7 @@ class FSDPModel(DataParallelModel):
             else:
                 self._gather_end(place)
 
+    @torch.compiler.disable
     def _gather_end(self, index: int) -> None:
         self._enter(index)
         gather(self._ends_by_index[index])

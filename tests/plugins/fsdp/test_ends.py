@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -74,6 +75,13 @@ def in_whole_steps():
             assert seen == {("forward", None), ("loss", "head"), ("backward", None)}
             assert_close(gradients(model), gradients(reference), 1e-5)
             assert relative_error(flat(scores), flat(plain_log_probs(reference, ITEMS))) < 1e-5
+
+        place = cross_entropy._LinearCrossEntropy, "backward" if fused_loss else "forward"
+        failure = mock.patch.object(*place, side_effect=KeyError("planted"))
+        with failure if dist.get_rank() else contextlib.nullcontext(), pytest.raises(Exception, match="planted"):
+            booster.forward_backward(model, ITEMS, optimizer, micro_tokens=12)
+        booster.forward_backward(model, ITEMS, optimizer, micro_tokens=12)
+        assert_close(gradients(model), gradients(reference), 1e-5)
 
 
 def with_adapters():
