@@ -65,8 +65,10 @@ def runs_users_code(model: nn.Module) -> bool:
 
 
 def _is_only_patched(module: nn.Module) -> bool:
-    """Any of its classes will do, as transformers gives FSDP's subclass of a block a forward of its own."""
     *_, inner = module.forward, *(found.inner for found in patches(module.forward))
+    if isinstance(inner, functools.partial):
+        return is_from_a_library(inner)
+    # Any of its classes will do, as transformers gives FSDP's subclass of a block a forward of its own.
     return getattr(inner, "__func__", inner) in [vars(cls).get("forward") for cls in type(module).__mro__]
 
 
