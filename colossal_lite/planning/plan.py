@@ -79,7 +79,8 @@ def make_plan(
         rows.sort(key=lambda row: (_FAMILIES[row.settings.plugin], row.settings.full, row.settings.bits))
         wanted = [row for row in rows if row.settings.full == job.full]
         best = min((row for row in wanted if row.fits), key=lambda row: row.seconds, default=None)
-        smallest = min(wanted, key=_peak)
+        # The nearest to fitting: on the GPUs first, and then on the host.
+        smallest = min(wanted, key=lambda row: (max(row.needs.peak, planner.usable), row.needs.host, row.needs.peak))
         needed = None if best else planner.gpus_needed(wanted)
         if not best and gpus > 1 and (job.max_length or 0) > job.micro_tokens and planner.obstacle:
             notes.append(f"This model's samples can't be split over GPUs: {planner.obstacle}.")
@@ -167,7 +168,7 @@ class _Planner:
         if cut := cut_for(self.model, trace, settings.stages) if settings.stages else None:
             needs = estimate_pipeline(trace, settings, cut, gpus // len(cut.block_counts), micro_batches)
         else:
-            needs = estimate(trace, settings, gpus, micro_batches)
+            needs = estimate(trace, settings, gpus, micro_batches, room=self.usable)
         seconds = self.timing.seconds(settings, needs, micro_batches, cut.block_counts if cut else ())
         self.traces[row := Row(settings, needs, self._fits(needs, gpus), seconds)] = trace
         if not row.fits and self._may_stay_on_gpu(needs) and settings.memory_options()["activation_offload"]:

@@ -12,7 +12,7 @@ from .timing import GPU_SPEED
 
 _WIDTH = 80
 _GIB, _MIB = 1 << 30, 1 << 20
-_HEADINGS = ("weights", "grads", "optim", "activ", "gather", "peak", "sent", "host")  # of an Estimate's fields
+_HEADINGS = ("model", "grads", "adam", "activ", "gather", "peak", "sent", "host")  # of an Estimate's fields
 _ALWAYS_GIVEN = ("model", "data", "output", "nproc", "plugin", "bits", "memory", "max_length")
 _GIVEN_IF_CHANGED = (
     "stages",
@@ -103,20 +103,26 @@ def _table(rows: list[Row], unit: int) -> str:
     cells = [["plugin", "base", "memory", *_HEADINGS, "time", "fits"]]
     for row in rows:
         settings, amounts = row.settings, (*(size / unit for size in astuple(row.needs)), row.seconds)
-        figures = (f"{amount:.{2 if amount < 9.995 else 1 if amount < 99.95 else 0}f}" for amount in amounts)
         plugin = f"{settings.plugin}/{ranks_a_sample(settings)}".removesuffix("/1")
         setup = (
             plugin,
             "full" if settings.full else str(settings.bits),
             "offload" if settings.cpu_offload else settings.memory,
         )
-        cells.append([*setup, *figures, "yes" if row.fits else "no"])
+        cells.append([*setup, *map(_figure, amounts), "yes" if row.fits else "no"])
     columns = [
         [f"{cell:{'>' if column[0] in (*_HEADINGS, 'time') else '<'}{max(map(len, column))}}" for cell in column]
         for column in zip(*cells, strict=True)
         if column[0] != "host" or any(row.needs.host for row in rows)
     ]
     return "\n".join(" ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _figure(amount: float) -> str:
+    """In four characters."""
+    if amount >= 9999.5:
+        return f"{amount / 1e3:.0f}k" if amount < 999_500 else f"{amount / 1e6:.0f}M"
+    return f"{amount:.{2 if amount < 9.995 else 1 if amount < 99.95 else 0}f}"
 
 
 def _advice(plan: Plan) -> str:

@@ -145,9 +145,11 @@ def test_a_model_that_is_not_packed_is_planned_for_one_sample(tmp_path, monkeypa
     assert parsed_by_finetune(report.as_json(plan)["command"]).trust_remote_code
 
 
-def test_recommends_the_best_row_that_fits(plan):
+def test_recommends_the_fastest_row_that_fits(plan):
     assert plan.parameters == 70_553_706_496
-    assert len(plan.rows) == 16
+    # Each of three plugins has eight, and FSDP's offload follows the three lean ones that don't fit.
+    assert len(plan.rows) == 27
+    assert plan.best.seconds == min(row.seconds for row in plan.rows if row.fits)
     assert all(row.fits == (row.needs.peak <= 47 * GIB * 0.9) for row in plan.rows)
     assert (plan.best.settings.plugin, plan.best.settings.bits, plan.best.settings.memory) == ("fsdp-qlora", 4, "lean")
 
@@ -171,6 +173,7 @@ def test_says_what_to_change_when_nothing_fits(tmp_path):
 
     def planned(gpus):
         arguments = ["plan", "--model", str(tmp_path), "--gpus", gpus, "--gpu-memory", "24GB", "--json"]
+        arguments += ["--host-memory", "16GB", "--link", "nvlink"]
         return json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
 
     two = planned("2")
