@@ -79,9 +79,9 @@ class FSDPModel(DataParallelModel):
         self._gathers_once: bool | None = is_peft_model(root)
         if self._gathers_once and reshards_after_forward and (saves_memory or not gathers_once(True, self._bytes)):
             self._gathers_once = None if may_use_spare_memory else False
-        self._step_is_whole, self._longest = False, math.inf
+        self._step_is_whole, self._step_tokens = False, math.inf
         # What steps have needed unit by unit, by the tokens in their longest micro-batch.
-        self._needs: dict[float, int] = {}
+        self._step_needs: dict[float, int] = {}
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._narrow_gathers: NarrowGathers | None = None
@@ -89,11 +89,11 @@ class FSDPModel(DataParallelModel):
         self._in_step = self._backward_is_unfinished = False
         self._syncing, self._generating, self._depth = True, False, 0
         self._entered_backward: dict[object, int] = {}
-        self._ends, self._patches = ends, ExitStack()
-        self._flags: set[int] = set()
+        self._ends, self._end_patches = ends, ExitStack()
+        self._users_code: set[int] = set()
         # The ends that the running step gathers apart from the root.
-        self._apart: list[Any] = []
-        self._slots: dict[int, dict[str, tuple[nn.Module, str]]] = {}
+        self._ends_apart: list[Any] = []
+        self._unit_slots: dict[int, dict[str, tuple[nn.Module, str]]] = {}
         units = {path: module for path, module in root.named_modules() if isinstance(module, FSDPModule)}
         self._units: list[Any] = list(units.values())
         self._records = [record for unit in self._units for record in sharded_parameters(unit)]
@@ -167,22 +167,22 @@ class FSDPModel(DataParallelModel):
         return 0 if loss_fn is None or is_from_a_library(loss_fn) else _IN_THE_LOSS
 
     def _plan_step(self, flags: set[int], longest: float) -> Hashable:
-        self._flags, self._longest = flags, longest
+        self._users_code, self._step_tokens = flags, longest
         # A whole model's gradients are sent last. Only if they would be anyway are the sums the same either way.
         may_be_whole = self._gathers_once is not False and self._may_defer_reduction()
         self._step_is_whole = may_be_whole and (self._gathers_once or self._has_room())
         return self._step_is_whole, _IN_THE_MODEL in flags
 
     def _has_room(self) -> bool:
-        needs = [need for tokens, need in self._needs.items() if tokens >= self._longest]
+        needs = [need for tokens, need in self._step_needs.items() if tokens >= self._step_tokens]
         return bool(needs) and all(
             meet(self._peers, has_room_for(self._bytes, free_memory(self._peers.size) - min(needs)))
         )
 
     def _note_need(self) -> None:
         """The most of any rank, since the longest micro-batch may come to another one next time."""
-        if self._gathers_once is None and max(self._needs, default=0) < self._longest < math.inf:
-            self._needs[self._longest] = max(meet(self._peers, working_memory()))
+        if self._gathers_once is None and max(self._step_needs, default=0) < self._step_tokens < math.inf:
+            self._step_needs[self._step_tokens] = max(meet(self._peers, working_memory()))
 
     @contextmanager
     def _running_step(self) -> Iterator[None]:
@@ -190,7 +190,7 @@ class FSDPModel(DataParallelModel):
             if trains := torch.is_grad_enabled():
                 self._note_gradients()
             self._in_step = trains
-            self._apart = [] if self._is_whole or _IN_THE_MODEL in self._flags else self._ends.units
+            self._ends_apart = [] if self._is_whole or _IN_THE_MODEL in self._users_code else self._ends.units
             try:
                 with self.no_sync() if self._step_is_whole else nullcontext():
                     yield
@@ -198,7 +198,7 @@ class FSDPModel(DataParallelModel):
                     self._before_backward()
                     reduce_gradients(self.module)
             finally:
-                self._in_step, self._apart = False, []
+                self._in_step, self._ends_apart = False, []
             if trains:
                 self._after_backward(set())
                 self._note_need()
@@ -253,7 +253,7 @@ class FSDPModel(DataParallelModel):
         for name in (name for p, name in names.items() if unit is self.module and not isinstance(p, DTensor)):
             own[name] = unit.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
         index = self._lockstep.add(path or "the start", unit)
-        self._slots[index], unit.__deepcopy__ = own, _refuse_copy
+        self._unit_slots[index], unit.__deepcopy__ = own, _refuse_copy
         if unit in self._ends:
             return index
         unit.register_forward_pre_hook(functools.partial(self._enter, index), prepend=True)
@@ -272,9 +272,9 @@ class FSDPModel(DataParallelModel):
             without_gradients = GENERATING if self._generating else EVALUATING
             self._lockstep.enter(index, TRAINING if torch.is_grad_enabled() else without_gradients, opens_pass)
         for place, end in self._ends_by_index.items() if opens_pass else ():
-            if end in self._apart:
+            if end in self._ends_apart:
                 # For one pass, so that it lies around the patch that puts the head's call off.
-                self._patches.enter_context(patched(end, "forward", self._call_end, place))
+                self._end_patches.enter_context(patched(end, "forward", self._call_end, place))
             else:
                 self._gather_end(place)
 
@@ -282,7 +282,7 @@ class FSDPModel(DataParallelModel):
     def _gather_end(self, index: int) -> None:
         self._enter(index)
         gather(self._ends_by_index[index])
-        self._watch_gathered(self._slots[index])
+        self._watch_gathered(self._unit_slots[index])
 
     def _call_end(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         end = self._ends_by_index[index]
@@ -293,7 +293,7 @@ class FSDPModel(DataParallelModel):
         outputs = forward(*args, **kwargs)
         if end is self._ends.head:
             return outputs
-        if _IN_THE_LOSS not in self._flags:
+        if _IN_THE_LOSS not in self._users_code:
             end.reshard()
         return outputs if is_lookup(end) else self._after_unit(index, end, args, outputs)
 
@@ -316,7 +316,7 @@ class FSDPModel(DataParallelModel):
         if index in self._ends_by_index:
             gather(self._ends_by_index[index])
         for place, end in self._ends_by_index.items() if index == self._root_index else ():
-            if end is self._ends.embedding and end in self._apart:
+            if end is self._ends.embedding and end in self._ends_apart:
                 end.reshard()
             else:
                 self._enter_backward(place, object(), gradient)
@@ -341,7 +341,7 @@ class FSDPModel(DataParallelModel):
         if (
             self._gathers_once is None
             and self._in_step
-            and self._longest < math.inf
+            and self._step_tokens < math.inf
             and len(set(self._entered_backward.values())) < len(self._entered_backward)
         ):
             self._gathers_once = False
@@ -372,7 +372,7 @@ class FSDPModel(DataParallelModel):
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> None:
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
-            self._patches.close()
+            self._end_patches.close()
         if not self._depth and outputs is None:
             self._lockstep.abandon_pass()
         # FSDP plans backward from the forwards that it has seen, so it must forget one that has none, or that failed.
