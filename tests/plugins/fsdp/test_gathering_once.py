@@ -15,10 +15,10 @@ ONCE, BY_UNIT = 5, 14
 NEED = 1 << 20
 
 
-def gathers(lengths, spare, plugin_options=None, **options):
+def gathers(lengths, spare, plugin_options=None, build=decoder, **options):
     """In a step of each length, and the weights after them. `spare` is the last rank's room beyond what is asked."""
     with mock.patch.object(rings, "all_gather", wraps=rings.all_gather) as gather:
-        booster, model, optimizer = boosted("fsdp-qlora", decoder(), plugin_options=plugin_options, **options)
+        booster, model, optimizer = boosted("fsdp-qlora", build(), plugin_options=plugin_options, **options)
     counts, is_last = [], dist.get_rank() == 1
     fsdp_model.working_memory = lambda: 0 if is_last else NEED
     for step, (length, room) in enumerate(zip(lengths, spare, strict=True)):
@@ -28,6 +28,12 @@ def gathers(lengths, spare, plugin_options=None, **options):
         optimizer.step(), optimizer.zero_grad()
         counts.append(gather.call_count)
     return counts, weights(model)
+
+
+def with_a_block_twice():
+    model = decoder(use_cache=False)
+    model.model.layers[1] = model.model.layers[0]
+    return model
 
 
 def every_rule():
@@ -42,6 +48,7 @@ def every_rule():
     assert gathers([4], [-1], {"reshard_after_forward": False}, activation_checkpointing=True)[0] == [ONCE]
     assert gathers([4, 4], [0, 0], activation_checkpointing=True)[0] == [BY_UNIT] * 2
     assert gathers([4, 4], [0, 0], {"cpu_offload": True})[0] == [BY_UNIT] * 2
+    assert gathers([4, 4], [0, 0], build=with_a_block_twice)[0][1] > ONCE
     # Its gradients are sent after each micro-batch.
     fsdp_model._SMALL_ADAPTER_BYTES = 0
     assert gathers([4, 4], [0, 0])[0] == [BY_UNIT] * 2
