@@ -4,6 +4,7 @@ python -m benchmarks.fp8_link --plot docs/images/fp8_link.png
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -11,6 +12,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
 
 from tools.hosts import two_hosts
 
@@ -34,7 +39,6 @@ class Bucket:
 
 
 def all_reduce(mode):
-    import torch
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
     from colossal_lite.quantization.fp8 import fp8_compress_ddp_grad_comm_hook_async
@@ -44,43 +48,42 @@ def all_reduce(mode):
     return lambda: hook(None, bucket).wait()
 
 
+def gather_as_bf16(gather, output_tensor, input_tensor, group, async_op=False):
+    """FSDP's own bf16 gather would make the model compute in bf16 too."""
+    narrow = output_tensor.new_empty(len(output_tensor), dtype=torch.bfloat16)
+    gather(narrow, input_tensor, group)
+    output_tensor.copy_(narrow)
+
+
 def training_step(case, mode):
-    """A Llama of 8.9 M parameters. Every mode computes in bf16 and updates fp32 weights; only the traffic differs."""
-    import torch
+    """A Llama of 8.9 M parameters. Every mode computes in fp32, which no CPU emulates; only the traffic differs."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from torch.nn.parallel import DistributedDataParallel
+    from torch.distributed.fsdp import MixedPrecisionPolicy
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from colossal_lite import Booster
     from colossal_lite.comm import rings
-    from colossal_lite.comm.ddp import attach_to_ddp
-    from colossal_lite.comm.fsdp2 import attach_to_fsdp, replace_collectives
-    from colossal_lite.quantization import FP8Config
+    from colossal_lite.plugins import TorchDDPPlugin, TorchFSDPPlugin
 
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 6}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=2304, use_cache=False, **sizes))
-    if case == "ddp":
-        model = DistributedDataParallel(model, bucket_cap_mb=5)
-        if mode == "bf16":
-            # DDP refuses this hook by its name where there is no NCCL, though gloo runs it.
-            model.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
-        elif mode == "fp8":
-            attach_to_ddp(model, FP8Config())
-    else:
-        mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16 if mode == "bf16" else None)
-        for unit in (*model.model.layers, model):
-            fully_shard(unit, mesh=mesh, mp_policy=policy)
-            replace_collectives(unit, rings.all_gather, rings.reduce_scatter)
-        if mode == "fp8":
-            attach_to_fsdp(model, FP8Config())
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    if case == "ddp":
+        plugin = TorchDDPPlugin(bucket_cap_mb=5, fp8_communication=mode == "fp8")
+    else:
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if mode == "bf16" else None)
+        plugin = TorchFSDPPlugin(mixed_precision=policy, fp8_communication=mode == "fp8")
+    booster = Booster(plugin=plugin)
+    gather = functools.partial(gather_as_bf16, rings.all_gather) if mode == "bf16" else rings.all_gather
+    with mock.patch.object(rings, "all_gather", gather):
+        model, optimizer, *_ = booster.boost(model, optimizer)
+    if (case, mode) == ("ddp", "bf16"):
+        # DDP refuses this hook by its name where there is no NCCL, though gloo runs it.
+        model.module.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
 
     def step():
         tokens = torch.randint(2304, TOKENS)
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(tokens, labels=tokens).loss
-        loss.backward()
+        booster.backward(model(tokens, labels=tokens).loss, optimizer)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -89,17 +92,16 @@ def training_step(case, mode):
 
 def measure(cases, repeats):
     """Runs on each host. The modes take turns, so that a noisy moment is shared among them."""
-    import torch
-    import torch.distributed as dist
+    import colossal_lite
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    colossal_lite.launch_from_torch(verbose=False)
     torch.manual_seed(dist.get_rank())
     counter = Path("/sys/class/net", os.environ["GLOO_SOCKET_IFNAME"], "statistics/tx_bytes")
     for case in cases:
         steps = {mode: all_reduce(mode) if case == "all-reduce" else training_step(case, mode) for mode in MODES}
         samples = {mode: [] for mode in MODES}
-        warm_up = 2 if case == "ddp" else 1  # DDP rebuilds its buckets in the second step.
+        warm_up = 1 if case == "all-reduce" else 2  # DDP rebuilds its buckets in the second step.
         for _ in range(warm_up + repeats):
             for mode, step in steps.items():
                 dist.barrier()
@@ -119,7 +121,7 @@ def run_on_link(rate, cases, repeats):
         job = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         job["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # The hosts have no names to look up.
         workers = [
-            host.start(command, {**job, "RANK": str(rank)}, stdout=subprocess.PIPE, text=True)
+            host.start(command, {**job, "RANK": str(rank), "LOCAL_RANK": "0"}, stdout=subprocess.PIPE, text=True)
             for rank, host in enumerate(hosts)
         ]
         while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
