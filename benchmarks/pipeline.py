@@ -70,6 +70,8 @@ def run_on_link(rate, steps, repeats):
         command = [sys.executable, "-m", __spec__.name, "--worker", "--repeats", str(repeats), "--steps", *steps]
         job = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         job |= {"LOCAL_RANK": "0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        if not rate:
+            hosts, job = hosts[:1] * 2, job | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         workers = [
             host.start(command, {**job, "RANK": str(rank)}, stdout=subprocess.PIPE, text=True)
             for rank, host in enumerate(hosts)
@@ -83,7 +85,7 @@ def run_on_link(rate, steps, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.02, 0.1, 1, 0], help="in Gbit/s; 0 is no limit")
+    parser.add_argument("--rates", type=float, nargs="+", default=[0.02, 0.1, 1, 0], help="in Gbit/s; 0 is loopback")
     parser.add_argument("--steps", nargs="+", default=["2x75", "8x128"], help="micro-batches x tokens in each")
     parser.add_argument("--repeats", type=int, help="default: 1 below 1 Gbit/s, where the link sets the time, else 3")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
@@ -96,8 +98,11 @@ def main():
         for row in run_on_link(rate, args.steps, args.repeats or (1 if 0 < rate < 1 else 3)):
             seconds, megabytes, losses = zip(row["fsdp"], row["pipeline"], strict=True)
             cells = [f"{row['tokens'] / one:.1f}" for one in seconds] + [f"{seconds[0] / seconds[1]:.2f}"]
-            cells += [f"{one:.2f}" for one in megabytes] + [f"{abs(losses[1] / losses[0] - 1):.0e}"]
-            print(f"| {rate or 'no limit'} | {row['step']} | {' | '.join(cells)} |", flush=True)
+            # Loopback's counter has both ranks' bytes.
+            cells += [f"{one / (1 if rate else 2):.2f}" for one in megabytes] + [
+                f"{abs(losses[1] / losses[0] - 1):.0e}"
+            ]
+            print(f"| {rate or 'loopback'} | {row['step']} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
