@@ -67,7 +67,7 @@ def ours(setup, samples, layers, micro_batches, fp8=False):
     model = booster.enable_lora(model, lora_config=adapter()) if setup == "qlora" else model
     model, optimizer, *_ = booster.boost(model, adamw(model))
     # A small model would stay gathered, which 32 layers don't.
-    model._gathers_once = False
+    model._room.gathers_once = False
     items = [{"input_ids": ids, "labels": labels} for ids, labels in row(samples)] * dist.get_world_size()
 
     def step():

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..finetune.settings import Settings
 from ..optim.moments import block_count
-from ..plugins.fsdp.model import gathers_once, has_room_for, keeps_whole_gradients
+from ..plugins.fsdp.room import has_room_for, is_small, keeps_whole_gradients
 from .recorder import Trace, Unit, Weight
 
 # AdamW8bit's default: smaller parameters keep fp32 moments.
@@ -34,8 +34,8 @@ def estimate(trace: Trace, settings: Settings, ranks: int, micro_batches: int, *
     by_unit = _estimate(trace, settings, ranks, micro_batches, defers_sync or settings.plugin == "ddp", is_whole=False)
     if settings.plugin == "ddp" or settings.cpu_offload or not (has_adapter and defers_sync) or by_unit.host:
         return by_unit
-    is_small = settings.memory == "fast" and gathers_once(has_adapter, model_bytes)
-    if is_small or (room is not None and has_room_for(model_bytes, room - by_unit.peak)):
+    has_room = room is not None and has_room_for(model_bytes, room - by_unit.peak)
+    if has_room or (settings.memory == "fast" and is_small(model_bytes)):
         return _estimate(trace, settings, ranks, micro_batches, defers_sync, is_whole=True)
     return by_unit
 

@@ -60,7 +60,7 @@ PIPELINES = [
 ]
 
 # These small models stand for ones whose whole gradients no rank could keep.
-as_if_large = mock.patch("colossal_lite.plugins.fsdp.model._SMALL_GRADIENT_BYTES", 0)
+as_if_large = mock.patch("colossal_lite.plugins.fsdp.room._SMALL_GRADIENT_BYTES", 0)
 
 
 class Meter(TorchDispatchMode):

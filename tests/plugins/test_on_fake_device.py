@@ -176,7 +176,7 @@ def counts_of_a_step(plugin, layers):
     fake_device.join_fake_group(RANKS)
     model = tiny(num_hidden_layers=layers).bfloat16()
     booster, model, optimizer = boosted(plugin, model, mixed_precision="bf16")
-    model._gathers_once, counts = False, []
+    model._room.gathers_once, counts = False, []
     for lengths in ([16] * 4, [16], [4] * 4, [2] * 8, [16] * 3):
         for counter in (card.launches, card.host_collectives, card.reads):
             counter.clear()

@@ -18,7 +18,7 @@ from colossal_lite import Booster
 from colossal_lite._compat import TorchDispatchMode
 from colossal_lite.comm import rings
 from colossal_lite.kernels import cross_entropy
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
 from colossal_lite.quantization import Linear4bit
 from colossal_lite.steps import generation
 from examples.custom_plugin import AllReducePlugin
@@ -326,7 +326,7 @@ def test_a_loss_may_change_its_log_probs_in_place():
 
 
 def rows_and_reductions(plugin, small_bytes):
-    fsdp_model._SMALL_GRADIENT_BYTES = small_bytes
+    fsdp_room._SMALL_GRADIENT_BYTES = small_bytes
     booster, model, optimizer = boosted(plugin, decoder())
     rows, reductions, items = [], [], make_items((30, 10, 20, 20, 25, 15, 35, 5))
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(tuple(ids[0].shape)))
@@ -360,7 +360,7 @@ def gathers_in_a_step():
         (1 << 30, by_hand),
     ):
         with (
-            mock.patch.object(fsdp_model, "_SMALL_MODEL_BYTES", most),
+            mock.patch.object(fsdp_room, "_SMALL_MODEL_BYTES", most),
             mock.patch.object(rings, "all_gather", wraps=rings.all_gather) as gather,
         ):
             booster, model, optimizer = boosted("fsdp-qlora", decoder(), plugin_options=options)

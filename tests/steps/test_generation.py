@@ -12,7 +12,7 @@ import transformers
 
 from colossal_lite._compat import is_gathered
 from colossal_lite.comm import rings
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
 from colossal_lite.steps import generation
 from tests.models import PLUGINS, boosted, every_plugin
 from tests.ranks import run_ranks
@@ -30,7 +30,7 @@ def alone(model, prompts, **options):
 
 
 def with_room(has_room):
-    return mock.patch.object(fsdp_model, "free_memory", lambda _: 1 << 40 if has_room or dist.get_rank() else 0)
+    return mock.patch.object(fsdp_room, "free_memory", lambda _: 1 << 40 if has_room or dist.get_rank() else 0)
 
 
 def uneven_answers(plugin):

@@ -1,7 +1,6 @@
 """The wrapper of a model that FSDP2 has sharded."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -25,8 +24,6 @@ from ..._compat import (
     tree_leaves,
     tree_map_only,
 )
-from ...accelerator import free_memory, working_memory
-from ...distributed.meetings import meet
 from ...distributed.peers import Peers
 from ...distributed.script import Script
 from ...interface.precision import Precision
@@ -36,27 +33,10 @@ from ..backward import DataParallelModel, on_gradients
 from .ends import Ends, is_from_a_library, is_lookup, runs_users_code
 from .lockstep import BACKWARD, EVALUATING, GENERATING, LOCAL_BACKWARD, TRAINING, Lockstep, gather
 from .narrow_gathers import NarrowGathers
+from .room import Room, is_small, keeps_whole_gradients
 
-# Of gradients that a rank may keep whole through a step. Only an adapter on experts tends to pass the second.
-_SMALL_GRADIENT_BYTES, _SMALL_ADAPTER_BYTES = 1 << 28, 1 << 30
-# Of weights for which waiting for the other ranks at each unit isn't worth the memory that it saves.
-_SMALL_MODEL_BYTES = 1 << 30
 # Where a user's code runs in a whole step, and may read the embedding or the head.
 _IN_THE_MODEL, _IN_THE_LOSS = 1, 2
-
-
-def keeps_whole_gradients(has_adapter: bool, trained_bytes: int) -> bool:
-    return trained_bytes <= (_SMALL_ADAPTER_BYTES if has_adapter else _SMALL_GRADIENT_BYTES)
-
-
-def gathers_once(has_adapter: bool, model_bytes: int) -> bool:
-    """Whether the model stays gathered through a whole step, unless its user has asked to save memory."""
-    return has_adapter and model_bytes <= _SMALL_MODEL_BYTES
-
-
-def has_room_for(model_bytes: int, spare_bytes: int) -> bool:
-    """To stay gathered, with as much again to spare."""
-    return 2 * model_bytes <= spare_bytes
 
 
 class FSDPModel(DataParallelModel):
@@ -74,14 +54,11 @@ class FSDPModel(DataParallelModel):
     ) -> None:
         super().__init__(root, peers)
         self._lockstep, self._reshards_after_forward, self._is_whole = lockstep, reshards_after_forward, False
-        self._bytes = sum(parameter.nbytes for parameter in self._named.values())
-        # None: in the steps that have room for it.
-        self._gathers_once: bool | None = is_peft_model(root)
-        if self._gathers_once and reshards_after_forward and (saves_memory or not gathers_once(True, self._bytes)):
-            self._gathers_once = None if may_use_spare_memory else False
-        self._step_is_whole, self._step_tokens = False, math.inf
-        # What steps have needed unit by unit, by the tokens in their longest micro-batch.
-        self._step_needs: dict[float, int] = {}
+        model_bytes = sum(parameter.nbytes for parameter in self._named.values())
+        gathers_once: bool | None = is_peft_model(root)
+        if gathers_once and reshards_after_forward and (saves_memory or not is_small(model_bytes)):
+            gathers_once = None if may_use_spare_memory else False
+        self._room, self._step_is_whole = Room(peers, model_bytes, gathers_once), False
         self._gathered: dict[str, Tensor] = {}
         self._has_gradient: set[str] = set()
         self._narrow_gathers: NarrowGathers | None = None
@@ -160,29 +137,15 @@ class FSDPModel(DataParallelModel):
         self._has_gradient.clear()
 
     def _step_flags(self, loss_fn: Callable[..., Any] | None) -> int:
-        if not self._ends_by_index or (self._gathers_once and self._may_defer_reduction()):
+        if not self._ends_by_index or (self._room.gathers_once and self._may_defer_reduction()):
             return 0
         if runs_users_code(self.module):
             return _IN_THE_MODEL
         return 0 if loss_fn is None or is_from_a_library(loss_fn) else _IN_THE_LOSS
 
     def _plan_step(self, flags: set[int], longest: float) -> Hashable:
-        self._users_code, self._step_tokens = flags, longest
-        # A whole model's gradients are sent last. Only if they would be anyway are the sums the same either way.
-        may_be_whole = self._gathers_once is not False and self._may_defer_reduction()
-        self._step_is_whole = may_be_whole and (self._gathers_once or self._has_room())
+        self._users_code, self._step_is_whole = flags, self._room.begin_step(longest, self._may_defer_reduction())
         return self._step_is_whole, _IN_THE_MODEL in flags
-
-    def _has_room(self) -> bool:
-        needs = [need for tokens, need in self._step_needs.items() if tokens >= self._step_tokens]
-        return bool(needs) and all(
-            meet(self._peers, has_room_for(self._bytes, free_memory(self._peers.size) - min(needs)))
-        )
-
-    def _note_need(self) -> None:
-        """The most of any rank, since the longest micro-batch may come to another one next time."""
-        if self._gathers_once is None and max(self._step_needs, default=0) < self._step_tokens < math.inf:
-            self._step_needs[self._step_tokens] = max(meet(self._peers, working_memory()))
 
     @contextmanager
     def _running_step(self) -> Iterator[None]:
@@ -201,12 +164,12 @@ class FSDPModel(DataParallelModel):
                 self._in_step, self._ends_apart = False, []
             if trains:
                 self._after_backward(set())
-                self._note_need()
+                self._room.end_step()
 
     @contextmanager
     def _running_unevenly(self) -> Iterator[None]:
         # As much again is left for activations and the key-value cache.
-        if all(meet(self._peers, has_room_for(self._bytes, free_memory(self._peers.size)))):
+        if self._room.holds_model():
             with self._whole():
                 yield
         else:
@@ -337,14 +300,8 @@ class FSDPModel(DataParallelModel):
         self._note_backward()
 
     def _leave_backward(self) -> None:
-        # A unit that runs twice sends its gradients twice, which rounds otherwise than sending them last.
-        if (
-            self._gathers_once is None
-            and self._in_step
-            and self._step_tokens < math.inf
-            and len(set(self._entered_backward.values())) < len(self._entered_backward)
-        ):
-            self._gathers_once = False
+        if self._in_step and len(set(self._entered_backward.values())) < len(self._entered_backward):
+            self._room.note_repeated_unit()
         self._entered_backward.clear()
         self._or_forget_pass(self._lockstep.finish_pass)
         self._lockstep.drop_parts(self._indexes)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from colossal_lite import Booster
 from colossal_lite.kernels import cross_entropy
 from colossal_lite.plugins import TorchFSDPPlugin
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
 from colossal_lite.plugins.fsdp.ends import find_ends, runs_users_code
 from tests.models import (
     DECODER,
@@ -63,7 +63,7 @@ def watching(model):
 
 def in_whole_steps():
     warnings.filterwarnings("error", ".*(logits|falls back)")
-    for fused_loss, fsdp_model._SMALL_GRADIENT_BYTES in ((False, 0), (True, 1 << 28)):
+    for fused_loss, fsdp_room._SMALL_GRADIENT_BYTES in ((False, 0), (True, 1 << 28)):
         booster, model, optimizer = boosted("fsdp", decoder(), fused_loss=fused_loss)
         plain_loss(reference := decoder(), ITEMS).backward()
         # The second follows a script.
@@ -85,7 +85,7 @@ def in_whole_steps():
 
 
 def with_adapters():
-    fsdp_model._SMALL_MODEL_BYTES = 0
+    fsdp_room._SMALL_MODEL_BYTES = 0
     for config in (
         lora(target_modules=["q_proj", "embed_tokens", "lm_head"]),
         lora(modules_to_save=["embed_tokens", "lm_head"]),

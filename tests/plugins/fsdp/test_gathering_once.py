@@ -5,7 +5,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from colossal_lite.comm import rings
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
 from tests.models import assert_identical, boosted, weights
 from tests.ranks import run_ranks
 from tests.steps.common import decoder, make_items
@@ -20,9 +20,9 @@ def gathers(lengths, spare, plugin_options=None, build=decoder, **options):
     with mock.patch.object(rings, "all_gather", wraps=rings.all_gather) as gather:
         booster, model, optimizer = boosted("fsdp-qlora", build(), plugin_options=plugin_options, **options)
     counts, is_last = [], dist.get_rank() == 1
-    fsdp_model.working_memory = lambda: 0 if is_last else NEED
+    fsdp_room.working_memory = lambda: 0 if is_last else NEED
     for step, (length, room) in enumerate(zip(lengths, spare, strict=True)):
-        fsdp_model.free_memory = lambda _, room=room: NEED + 2 * model._bytes + room * is_last
+        fsdp_room.free_memory = lambda _, room=room: NEED + 2 * model._room.model_bytes + room * is_last
         gather.reset_mock()
         booster.forward_backward(model, make_items([length] * 4, step), optimizer, micro_tokens=length)
         optimizer.step(), optimizer.zero_grad()
@@ -37,7 +37,7 @@ def with_a_block_twice():
 
 
 def every_rule():
-    fsdp_model._SMALL_MODEL_BYTES = 0
+    fsdp_room._SMALL_MODEL_BYTES = 0
     lengths = (8, 8, 10, 6, 10, 10)
     counts, found = gathers(lengths, (0, 0, 0, 0, -1, 0), mixed_precision="bf16")
     assert counts == [BY_UNIT, ONCE, BY_UNIT, ONCE, BY_UNIT, ONCE]
@@ -50,7 +50,7 @@ def every_rule():
     assert gathers([4, 4], [0, 0], {"cpu_offload": True})[0] == [BY_UNIT] * 2
     assert gathers([4, 4], [0, 0], build=with_a_block_twice)[0][1] > ONCE
     # Its gradients are sent after each micro-batch.
-    fsdp_model._SMALL_ADAPTER_BYTES = 0
+    fsdp_room._SMALL_ADAPTER_BYTES = 0
     assert gathers([4, 4], [0, 0])[0] == [BY_UNIT] * 2
 
 

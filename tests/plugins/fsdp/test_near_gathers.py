@@ -12,7 +12,7 @@ from torch.distributed.fsdp import ShardingStrategy
 from colossal_lite._compat import is_in_backward
 from colossal_lite.comm import rings
 from colossal_lite.plugins import TorchFSDPPlugin
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
 from tests.models import (
     Net,
     assert_close,
@@ -80,7 +80,7 @@ def in_a_loop_of_ones_own(folder):
 
 
 def with_other_options():
-    fsdp_model._SMALL_MODEL_BYTES = 0
+    fsdp_room._SMALL_MODEL_BYTES = 0
     for plugin, plugin_options, options in (
         ("fsdp", {"fp8_communication": True}, {"mixed_precision": "bf16"}),
         ("fsdp-qlora", {"cpu_offload": True}, {"activation_checkpointing": True}),

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from colossal_lite.distributed.peers import Peers
-from colossal_lite.plugins.fsdp import model as fsdp_model
+from colossal_lite.plugins.fsdp import room as fsdp_room
+from colossal_lite.plugins.fsdp.model import FSDPModel
 from colossal_lite.quantization import FP8Config
 from tests.models import (
     VOCABULARY,
@@ -42,7 +43,7 @@ def host_collectives(action):
 def meetings_of_later_steps():
     counts = {}
     for plugin, keeps_gradients, layers in [("ddp", 1, 2), ("fsdp", 1, 1), ("fsdp", 0, 4), ("fsdp-qlora", 1, 3)]:
-        fsdp_model._SMALL_GRADIENT_BYTES = keeps_gradients << 28
+        fsdp_room._SMALL_GRADIENT_BYTES = keeps_gradients << 28
         booster, model, optimizer = boosted(plugin, tiny(num_hidden_layers=layers), activation_checkpointing=True)
 
         def step(pairs, loss_fn, booster=booster, model=model, optimizer=optimizer):
@@ -126,7 +127,7 @@ def plain_gradients(model, route=USUAL):
 
 
 def departures_within_a_step(options, keeps_gradients):
-    fsdp_model._SMALL_GRADIENT_BYTES = keeps_gradients << 28
+    fsdp_room._SMALL_GRADIENT_BYTES = keeps_gradients << 28
     is_last = dist.get_rank() == dist.get_world_size() - 1
     for route, messages in DEPARTURES:
         model, step = routed(**options)
@@ -155,7 +156,7 @@ def test_one_rank_that_departs_or_fails_in_a_step_is_an_error_on_all_and_the_nex
 
 
 def departing_together():
-    fsdp_model._SMALL_GRADIENT_BYTES = 0
+    fsdp_room._SMALL_GRADIENT_BYTES = 0
     model, step = routed()
     for route in (USUAL, USUAL, (0, 2), USUAL, USUAL, USUAL, (2, 1, 1, 0), USUAL):
         expected = plain_gradients(model, route)
@@ -165,7 +166,7 @@ def departing_together():
 
     results = []
     for fast_paths in (True, False):
-        with mock.patch.object(fsdp_model.FSDPModel, "_speed_up") if not fast_paths else contextlib.nullcontext():
+        with mock.patch.object(FSDPModel, "_speed_up") if not fast_paths else contextlib.nullcontext():
             model, step = routed(fp8_communication=FP8Config(error_feedback=True))
         step(), step(), step(USUAL, (1, 0)), step()
         results.append((weights(model) | model.fp8_state.state_dict(), model.fp8_state.bytes_sent))
@@ -247,7 +248,7 @@ def test_each_model_has_its_own_scripts_and_the_ranks_must_mean_the_same_one():
 
 
 def with_an_unused_parameter():
-    fsdp_model._SMALL_GRADIENT_BYTES = 0
+    fsdp_room._SMALL_GRADIENT_BYTES = 0
     model = decoder()
     model.model.layers[0].spare = nn.Linear(3, 3)
     booster, model, optimizer = boosted("fsdp", model)
