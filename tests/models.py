@@ -180,7 +180,9 @@ def _whole(model, pick):
     """From all shards and stages."""
     picked = {name: pick(parameter) for name, parameter in model.named_parameters()}
     own = {name: shards.whole(v).cpu().clone() for name, v in picked.items() if not isinstance(v, Absent | None)}
-    found = {name: value for stage in stage_peers(model.parameters()).gather(own) for name, value in stage.items()}
+    if (peers := stage_peers(model.parameters())).size == 1:
+        return own
+    found = {name: value for stage in peers.gather(own) for name, value in stage.items()}
     return {name: own.get(name, found[name]) for name in picked if name in found}
 
 

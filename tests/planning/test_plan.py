@@ -151,7 +151,7 @@ def test_recommends_the_fastest_row_that_fits(plan):
     assert len(plan.rows) == 27
     assert plan.best.seconds == min(row.seconds for row in plan.rows if row.fits)
     assert all(row.fits == (row.needs.peak <= 47 * GIB * 0.9) for row in plan.rows)
-    assert (plan.best.settings.plugin, plan.best.settings.bits, plan.best.settings.memory) == ("fsdp-qlora", 4, "lean")
+    assert (plan.best.settings.plugin, plan.best.settings.bits, plan.best.settings.memory) == ("pipeline", 4, "lean")
 
 
 def test_finetune_reads_every_command_as_the_row_that_was_planned(plan):

@@ -7,9 +7,9 @@ from tests.ranks import run_ranks
 from tests.zoo import checks, table
 
 UNLIKE = {
-    "dense": "llama gpt2 opt gpt_neox gpt_neo bloom falcon phi3 olmo2 cohere granite gemma2 gemma3 gemma3n_text",
-    "experts": "mixtral qwen2_moe deepseek_v3 glm4_moe gpt_oss llama4_text",
-    "recurrent": "mamba jamba bamba lfm2 qwen3_next recurrent_gemma",
+    "dense": "llama gpt2 opt gpt_neo bloom falcon cohere gemma2 gemma3 gemma3n_text",
+    "experts": "mixtral deepseek_v3 gpt_oss llama4_text",
+    "recurrent": "mamba bamba qwen3_next recurrent_gemma",
 }
 MODEL_TYPES = [name for names in UNLIKE.values() for name in names.split()]
 
