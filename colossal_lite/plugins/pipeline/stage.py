@@ -59,7 +59,7 @@ class _Passes:
 class Stage:
     def __init__(self, cut: Cut, index: int) -> None:
         self.cut, self.index, self.count = cut, index, len(cut.block_counts)
-        self.is_first, self.is_last = index == 0, index == self.count - 1
+        self.is_last = index == self.count - 1
         self._last_block = cut.parts.blocks[sum(cut.block_counts[: index + 1]) - 1]
         self._passes: _Passes | None = None
 
